@@ -1,0 +1,37 @@
+"""The package's exceptions, and the one way in which it speaks up during training."""
+
+import sys
+from contextlib import suppress
+
+from event_recorder.text import printable
+
+
+class RecorderError(Exception):
+    """Base of every error raised by this package. Its message is one line that names the cause."""
+
+
+class SettingError(RecorderError, ValueError):
+    """A level, range, selection or other option cannot be understood."""
+
+
+class RecordingError(RecorderError):
+    """A path holds no recording that this release can read."""
+
+
+class RecordingWarning(UserWarning):
+    """A recording was opened, but part of it is missing or damaged."""
+
+
+def write_line(line: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):  # stderr may be closed, or None
+        sys.stderr.write(line + "\n")
+        sys.stderr.flush()
+
+
+def say(message: str) -> None:
+    write_line(f"event-recorder: {printable(message)}")
+
+
+def warn(message: str) -> None:
+    """This avoids `warnings`, whose filters belong to the script and may hide the line or turn it into an exception."""
+    say(f"warning: {message}")

@@ -1,0 +1,170 @@
+"""What to record and where, from the environment or from the arguments of `record`."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from event_recorder.errors import SettingError, warn
+from event_recorder.schema import Channel, channel_names
+from event_recorder.selection import Handlers, Ranges
+
+DEFAULT_DIRECTORY = "ignite_debug"
+SMALLEST_MAX_SIZE = 1_000_000
+
+_LEVEL_1 = Channel.EVENTS | Channel.DATA | Channel.OUTPUT
+_LEVELS = {"1": _LEVEL_1, "2": _LEVEL_1 | Channel.STATE | Channel.OPTIM, "3": Channel.ALL}
+
+
+@dataclass(frozen=True)
+class Printing:
+    trace: bool = False
+    fold: bool = True
+    progress_every: int | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    enabled: bool = False
+    directory: Path | None = None
+    run: str | None = None
+    level: Channel = Channel.ALL & ~Channel.UPDATES
+    every: int = 1
+    max_size: int | None = None
+    printing: Printing | None = None
+    print_only: Handlers | None = None
+    print_state: tuple[str, ...] = ()
+    save: Ranges | Literal["nonfinite"] | None = None
+    anomaly: Ranges | None = None
+    profile: Ranges | None = None
+    fake_data: bool = False
+    dump_before: Handlers | None = None
+    dump_after: Handlers | None = None
+    skip: Handlers | None = None
+    stop_after: Handlers | None = None
+    stacktrace: bool = False
+    strict: bool = False
+
+    @property
+    def folder_of_runs(self) -> Path:
+        return self.directory or Path(DEFAULT_DIRECTORY).absolute()
+
+    def describe(self) -> dict[str, Any]:
+        """The settings that a reader needs to know of, as JSON values."""
+        chosen = {field.name: getattr(self, field.name) for field in fields(self)}
+        texts = {name: str(value) for name, value in chosen.items() if isinstance(value, Ranges | Handlers)}
+        plain = {name: chosen[name] for name in ("every", "max_size", "fake_data")}
+        return {"channels": list(channel_names(self.level)), **plain, **texts}
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word in ("1", "true", "yes", "on"):
+        return True
+    if word in ("", "0", "false", "no", "off"):
+        return False
+    raise SettingError(f"{text!r} is not one of 1, true, yes, on, 0, false, no, off")
+
+
+def parse_level(level: str | int | Channel) -> Channel:
+    if isinstance(level, Channel):
+        return level | Channel.EVENTS
+    channels = Channel.EVENTS
+    for word in str(level).upper().replace(",", " ").split() or [""]:
+        chosen = _LEVELS.get(word) or Channel.__members__.get(word)
+        if chosen is None:
+            accepted = ", ".join(channel_names(Channel.ALL))
+            raise SettingError(f"{level!r} is not 1, 2, 3, all or channels such as data,grads (from {accepted})")
+        channels |= chosen
+    return channels
+
+
+def parse_count(text: str | int) -> int:
+    if not re.fullmatch(r"\s*0*[1-9]\d{0,17}\s*", str(text)):
+        raise SettingError(f"{text!r} is not a whole number above 0, such as 10")
+    return int(text)
+
+
+def parse_directory(text: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(text.strip() if isinstance(text, str) else text)).absolute()
+
+
+def _parse_run(text: str) -> str:
+    name = text.strip()
+    if name in (".", "..") or not re.fullmatch(r"[^/\\]{1,200}", name) or not name.isprintable():
+        raise SettingError(f"{text!r} is not a plain folder name, such as baseline-1")
+    return name
+
+
+def _parse_size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if match is not None:
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+        if size >= SMALLEST_MAX_SIZE:
+            return size
+    raise SettingError(f"{text!r} is not a size of at least 1MB, such as 500MB or 2GB")
+
+
+def _parse_printing(text: str) -> Printing:
+    trace, fold, every = False, True, None
+    for word in text.lower().replace(" ", "").split(","):
+        if word in ("trace", "trace:all"):
+            trace, fold = True, word == "trace"
+        elif match := re.fullmatch(r"progress(?::([1-9]\d{0,17}))?", word):
+            every = int(match[1] or 10)
+        else:
+            raise SettingError(f"{text!r} is not trace, trace:all, progress or progress:20")
+    return Printing(trace, fold, every)
+
+
+def _parse_save(text: str) -> Ranges | Literal["nonfinite"]:
+    if text.strip().lower().replace("-", "") == "nonfinite":
+        return "nonfinite"
+    try:
+        return Ranges.parse(text)
+    except SettingError as error:
+        raise SettingError(f"{error}, nor the word nonfinite") from None
+
+
+#: Each variable, the field of `Settings` that it sets, and its parser.
+VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "IGNITE_DEV_DEBUG": ("enabled", parse_switch),
+    "IGNITE_DEV_DEBUG_DIR": ("directory", parse_directory),
+    "IGNITE_DEV_DEBUG_RUN": ("run", _parse_run),
+    "IGNITE_DEV_DEBUG_LEVEL": ("level", parse_level),
+    "IGNITE_DEV_DEBUG_EVERY": ("every", parse_count),
+    "IGNITE_DEV_DEBUG_MAX_SIZE": ("max_size", _parse_size),
+    "IGNITE_DEV_DEBUG_PRINT": ("printing", _parse_printing),
+    "IGNITE_DEV_DEBUG_PRINT_ONLY": ("print_only", Handlers.parse),
+    "IGNITE_DEV_DEBUG_PRINT_STATE": ("print_state", lambda text: tuple(text.replace(",", " ").split())),
+    "IGNITE_DEV_DEBUG_SAVE": ("save", _parse_save),
+    "IGNITE_DEV_DEBUG_ANOMALY": ("anomaly", Ranges.parse),
+    "IGNITE_DEV_DEBUG_PROFILE": ("profile", Ranges.parse),
+    "IGNITE_DEV_DEBUG_FAKE_DATA": ("fake_data", parse_switch),
+    "IGNITE_DEV_DEBUG_DUMP_BEFORE": ("dump_before", Handlers.parse),
+    "IGNITE_DEV_DEBUG_DUMP_AFTER": ("dump_after", Handlers.parse),
+    "IGNITE_DEV_DEBUG_SKIP": ("skip", Handlers.parse),
+    "IGNITE_DEV_DEBUG_STOP_AFTER": ("stop_after", Handlers.parse),
+    "IGNITE_DEV_DEBUG_STACKTRACE": ("stacktrace", parse_switch),
+    "IGNITE_DEV_DEBUG_STRICT": ("strict", parse_switch),
+}
+
+
+def from_variables(variables: Mapping[str, str]) -> Settings:
+    """Parse the variables. A bad value gives a warning and leaves the default in place."""
+    values = {}
+    for variable, (field, parse) in VARIABLES.items():
+        if text := variables.get(variable, "").strip():
+            try:
+                values[field] = parse(text)
+            except SettingError as error:
+                warn(f"{variable}: {error}; using the default")
+    return Settings(**values)
+
+
+@cache
+def environment() -> Settings:
+    return from_variables(os.environ)

@@ -1,0 +1,79 @@
+"""Wording shared by everything that prints or stores text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+MASK = "***"
+# `token` must stand as a word of its own: `hf_token` is a secret, `tokenizer` and `max_tokens` are not.
+_SECRET = re.compile(r"token(?![a-z])|secret|passw(or)?d|(api|access|private)[-_. ]?key|credential", re.IGNORECASE)
+
+
+def is_secret(name: str) -> bool:
+    return _SECRET.search(name) is not None
+
+
+def mask_arguments(arguments: Sequence[str]) -> list[str]:
+    """Hide the values of `--token X`, `--token=X` and `token=X`."""
+    masked = []
+    hide_next = False
+    for argument in arguments:
+        name, equals, _ = argument.partition("=")
+        if hide_next and not argument.startswith("--"):
+            masked.append(MASK)
+            hide_next = False
+            continue
+        masked.append(f"{name}={MASK}" if equals and is_secret(name) else argument)
+        hide_next = not equals and name.startswith("-") and is_secret(name)
+    return masked
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a user's text cannot steer a terminal or add lines."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text, flags=re.ASCII).strip("._")[:80] or "_"
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def short_location(location: str) -> str:
+    """`train.py:40`, without the folders."""
+    return re.split(r"[/\\]", location)[-1]
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 3600:
+        return f"{seconds // 3600:.0f} h {seconds % 3600 // 60:.0f} min"
+    if seconds >= 100:
+        return f"{seconds // 60:.0f} min {seconds % 60 // 1:.0f} s"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{'es' if noun.endswith(('s', 'ch')) else 's'}"
+
+
+def listing(names: Iterable[str], limit: int = 3) -> str:
+    """`a, b, c and 37 more`."""
+    unique = list(dict.fromkeys(names))
+    rest = len(unique) - limit
+    return ", ".join(unique[:limit]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests what a mistyped name was meant to be."""
+    by_case = {candidate.lower(): candidate for candidate in sorted(known)}
+    close = get_close_matches(name.lower(), by_case, n=3, cutoff=0.5)
+    close += [candidate for candidate in by_case if name.lower() in candidate]
+    if close:
+        return f"Did you mean {listing(by_case[match] for match in close)}?"
+    return f"Known: {listing(by_case.values(), 8)}." if by_case else "There are none."
