@@ -1,0 +1,88 @@
+"""Arrow tables from a decoded journal."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from event_recorder.schema import TABLES, Table
+from event_recorder.storage import records
+from event_recorder.storage.arrays import Values
+from event_recorder.storage.decode import NONE, Journal
+from event_recorder.storage.scan import DamagedJournal, Ints, expand
+
+_ENGINE_COLUMNS = ("engine", "engine_id", "engine_run")
+
+
+def tables_of(journal: Journal, *, last: bool) -> dict[str, pa.Table]:
+    """The tables that have rows. Calls in flight belong to a process's `last` journal, to which they are carried."""
+    numbers = np.where((journal.count == 0) | (journal.waiting & (not last)), np.int8(NONE), journal.table)
+    contexts = {name: _nullable(journal.counters[:, i], "int") for i, name in enumerate(records.COUNTERS)}
+    found = [(table, np.flatnonzero(numbers == number)) for number, table in enumerate(TABLES.values())]
+    return {table.name: _build(journal, table, at, contexts) for table, at in found if len(at)}
+
+
+def _build(journal: Journal, table: Table, at: Ints, contexts: dict[str, Values]) -> pa.Table:
+    counts, seq, label = journal.count.take(at), journal.seq.take(at), journal.label.take(at)
+    columns = _measured(journal, table, at, counts)
+    if counts.max() > 1:
+        seq, label, at = expand(seq, counts), expand(label, counts), np.repeat(at, counts)
+    context, parent = journal.context.take(at), journal.parent_seq.take(at)
+    labels, label = _in_use(journal.labels, label)
+    engines, engine = _in_use(journal.engines, journal.engine.take(context) % len(journal.engines))
+    columns |= {name: values.take(context) for name, values in contexts.items()}
+    columns |= {
+        "seq": Values(seq),
+        "parent_seq": Values.masked(parent, parent != NONE),
+        "timestamp": Values(journal.clock.take(at) + journal.header["clock_offset"]),
+        "status": Values(journal.status.take(at), None, records.STATUSES),
+        "duration_ns": Values.masked(journal.duration.take(at), ~journal.waiting.take(at)),
+    }
+    if table.name == "dataloader_calls":  # a fetch carries the iteration that it feeds, so one fewer is done
+        columns["global_step"] = Values(columns["iteration"].numbers - 1, columns["iteration"].valid)
+
+    labelled = set().union(*labels)
+    arrays = []
+    for name, kind in ((column.name, column.kind) for column in table.columns):
+        values = columns.get(name)
+        if name in _ENGINE_COLUMNS:
+            values = Values.of(kind, [row.get(name) for row in engines]).take(engine)
+        elif values is None:
+            values = Values.of(kind, [journal.constants.get(name)]).take(at)
+        if name in labelled:
+            own = Values.of(kind, [row.get(name) for row in labels]).take(label)
+            values = own.otherwise(values) if kind == "int" else own
+        arrays.append(values.to_arrow(kind))
+    return pa.Table.from_arrays(arrays, names=[column.name for column in table.columns])
+
+
+def _in_use(items: list[Any], positions: Ints) -> tuple[list[Any], Ints]:
+    """The items that `positions` refers to, and the positions among those."""
+    if positions.min() == positions.max():
+        return [items[positions[0]]], positions
+    used = np.bincount(positions) > 0
+    return [items[i] for i in np.flatnonzero(used).tolist()], (np.cumsum(used) - 1).take(positions)
+
+
+def _measured(journal: Journal, table: Table, at: Ints, counts: Ints) -> dict[str, Values]:
+    names = journal.header["measured"].get(table.name)
+    if not names:
+        return {}
+    source = journal.matrix[at]
+    present = source != NONE
+    if (journal.scan.size[source[present]] != counts[present] * len(names) * 8).any():
+        raise DamagedJournal(f"its {table.name} rows do not fit their declaration")
+    matrix = journal.scan.numbers(source[present]).reshape(-1, len(names))
+    if not present.all():
+        matrix, known = np.full((int(counts.sum()), len(names)), records.NULL), matrix
+        matrix[np.repeat(present, counts)] = known
+    kinds = {column.name: column.kind for column in table.measured}
+    return {name: _nullable(matrix[:, i], kinds[name]) for i, name in enumerate(names) if name in kinds}
+
+
+def _nullable(numbers: Any, kind: str) -> Values:
+    numbers = np.ascontiguousarray(numbers)
+    if kind == "float":
+        return Values.masked(numbers, numbers.view(np.uint64) != records.NULL_BITS)
+    valid = np.abs(numbers) < 2.0**63
+    return Values.masked(np.where(valid, numbers, 0).astype(np.int64), valid)

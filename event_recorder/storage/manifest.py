@@ -1,0 +1,69 @@
+"""A process's manifest: what ran, with which settings, and how it ended."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from event_recorder.errors import RecordingError
+from event_recorder.schema import FORMAT_VERSION
+from event_recorder.storage.folder import RunFolder, replacing
+
+
+@dataclass
+class Manifest:
+    process: str
+    format_version: int = FORMAT_VERSION
+    host: str = ""
+    pid: int = 0
+    launch: str = ""
+    attempt: int = 0
+    restart: int = 0
+    global_rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+    command: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    started_ns: int = 0
+    ended_ns: int = 0
+    #: `finished` or `exception`; empty while the process lives, and for ever if it was killed.
+    ended: str = ""
+    #: Why rows are missing, and from where.
+    incomplete: str = ""
+    #: The parts given up to a size limit: first_part, last_part, first_iteration, last_iteration, rows.
+    dropped: dict[str, int] = field(default_factory=dict)
+    #: The tables that each part has rows in, as runs of [first part, last part], so that a lost file is noticed.
+    parts: dict[str, list[list[int]]] = field(default_factory=dict)
+
+    def write(self, folder: RunFolder) -> None:
+        with replacing(folder.manifest(self.process)) as scratch:
+            scratch.write_text(json.dumps(asdict(self), indent=1))
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        """Raises `RecordingError` for a newer format, and `ValueError` or `OSError` for a damaged file."""
+        stored = json.loads(path.read_bytes())
+        if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):
+            raise ValueError("it states no format version")
+        if stored["format_version"] > FORMAT_VERSION:
+            raise RecordingError(
+                f"{path.parent} has format version {stored['format_version']}, newer than the {FORMAT_VERSION} "
+                "that this release reads; upgrade ignite-event-recorder"
+            )
+        manifest = cls(process=path.stem.removeprefix("manifest-"))
+        for name in [item.name for item in fields(cls) if item.name in stored and item.name != "process"]:
+            if type(stored[name]) is not type(getattr(manifest, name)):
+                raise ValueError(f"its {name} has the wrong type")
+            setattr(manifest, name, stored[name])
+        return manifest
+
+    def note_part(self, table: str, index: int) -> None:
+        runs = self.parts.setdefault(table, [])
+        if runs and runs[-1][1] >= index - 1:
+            runs[-1][1] = max(index, runs[-1][1])
+        else:
+            runs.append([index, index])
+
+    def was_dropped(self, index: int) -> bool:
+        return self.dropped.get("first_part", 0) <= index <= self.dropped.get("last_part", -1)

@@ -1,0 +1,196 @@
+"""Reading a run folder, with neither torch nor Ignite."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
+
+from event_recorder.errors import RecordingError, RecordingWarning, SettingError
+from event_recorder.schema import TABLES
+from event_recorder.settings import parse_directory
+from event_recorder.storage.arrays import arrow_schema
+from event_recorder.storage.folder import RunFolder
+from event_recorder.storage.manifest import Manifest
+from event_recorder.storage.processes import Process
+from event_recorder.text import nearest, plural
+
+#: As in `pandas.read_parquet`: `[("iteration", "<", 100)]`, a list of such lists for "or", or a pyarrow expression.
+Filters = Any
+Attempt = int | Literal["latest", "all"]
+Source = Path | pa.Table
+
+_FORMAT = ds.ParquetFileFormat(
+    default_fragment_scan_options=ds.ParquetFragmentScanOptions(page_checksum_verification=True)
+)
+_NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+
+
+def list_runs(path: str | os.PathLike[str]) -> list[Path]:
+    """The run folders at or in `path`, newest first."""
+    root = parse_directory(path)
+    if not root.exists():
+        raise RecordingError(f"{root} does not exist; record a run with IGNITE_DEV_DEBUG=1, or give its folder")
+    if not root.is_dir():
+        raise RecordingError(f"{root} is a file, not a recording's folder")
+    if RunFolder(root).manifests():
+        return [root]
+    runs = [child for child in root.iterdir() if RunFolder(child).manifests()]
+    if not runs:
+        raise RecordingError(f"{root} is not a recording, and holds none: there is no manifest")
+    return sorted(runs, key=_started, reverse=True)
+
+
+def _started(run: Path) -> int:
+    """When the latest process began. File times would not survive copying."""
+    times = []
+    for path in RunFolder(run).manifests():
+        try:
+            times.append(Manifest.read(path).started_ns)
+        except (RecordingError, ValueError, OSError):
+            times.append(path.stat().st_mtime_ns)
+    return max(times, default=0)
+
+
+def to_pandas(rows: pa.Table) -> pd.DataFrame:
+    return rows.to_pandas(types_mapper=_NULLABLE.get)
+
+
+class Reader:
+    """The rows of one run. A finished run is looked at once; a live one afresh at every call."""
+
+    def __init__(self, path: Path, attempt: Attempt = "latest") -> None:
+        self.folder = RunFolder(path)
+        self.attempt = attempt
+        #: Wraps the parts of a long read, to show progress.
+        self.progress: Callable[[Sequence[Source], str], Iterable[Source]] = lambda sources, _: sources
+        self._settled: dict[Path, Process] = {}
+        self._pinned: list[Process] | None = None
+        self._damage: dict[str, None] = {}
+
+    def pinned(self, keep: Callable[[Manifest], bool] = lambda _: True) -> "Reader":
+        """A reader of some or all processes as they are now, so that several reads of a live run agree."""
+        reader = Reader(self.folder.path, self.attempt)
+        reader.progress, reader._damage = self.progress, self._damage
+        reader._pinned = [process for process in self.processes() if keep(process.manifest)]
+        return reader
+
+    def processes(self) -> list[Process]:
+        if self._pinned is not None:
+            return self._pinned
+        manifests = {path: self._manifest(path) for path in self.folder.manifests()}
+        attempts = sorted({manifest.attempt for manifest in manifests.values()})
+        if not attempts:
+            raise RecordingError(f"{self.folder.path} is not a recording: there is no manifest")
+        if self.attempt not in ("latest", "all", *attempts):
+            raise RecordingError(f"{self.folder.path} has no attempt {self.attempt}; it has {attempts}")
+        wanted = {"latest": attempts[-1:], "all": attempts}.get(str(self.attempt), [self.attempt])
+        return [self._process(path, manifest) for path, manifest in manifests.items() if manifest.attempt in wanted]
+
+    def _manifest(self, path: Path) -> Manifest:
+        if path in self._settled:
+            return self._settled[path].manifest
+        try:
+            return Manifest.read(path)
+        except (ValueError, OSError, RecursionError) as error:
+            self._report(f"{path} is damaged, so that process's settings are unknown: {error}")
+            return Manifest(process=path.stem.removeprefix("manifest-"))
+
+    def _process(self, path: Path, manifest: Manifest) -> Process:
+        if path in self._settled:
+            return self._settled[path]
+        process = Process.look_at(self.folder, manifest)
+        for index, journal in process.journals.items():
+            if journal.damage:
+                self._report(f"{self.folder.journal(manifest.process, index)} is damaged: {journal.damage}")
+        if process.state != "alive":
+            self._settled[path] = process
+        return process
+
+    def _report(self, damage: str) -> None:
+        if damage not in self._damage:
+            self._damage[damage] = None
+            warnings.warn(damage, RecordingWarning, stacklevel=2)
+
+    def gaps(self) -> list[str]:
+        """What is known to be missing, a sentence each. Damage to a part shows once the part has been read."""
+        gaps = []
+        for manifest in (process.manifest for process in self.processes()):
+            who = f"rank {manifest.global_rank}: " if manifest.world_size > 1 else ""
+            if manifest.incomplete:
+                gaps.append(f"{who}incomplete: {manifest.incomplete}")
+            if dropped := manifest.dropped:
+                gaps.append(
+                    f"{who}{plural(dropped.get('rows', 0), 'row')} from iteration {dropped.get('first_iteration')} to "
+                    f"{dropped.get('last_iteration')} were dropped to stay within IGNITE_DEV_DEBUG_MAX_SIZE"
+                )
+        return gaps + list(self._damage)
+
+    def _sources(self, name: str) -> list[Source]:
+        processes = self.processes()  # before the listing: a journal that has gone by then has become a part
+        parts = self.folder.parts(name)
+        sources = []
+        for process in processes:
+            manifest = process.manifest
+            own = parts.get(manifest.process, {})
+            for first, last in manifest.parts.get(name, []) if process.state == "ended" else []:
+                lost = next((i for i in range(first, last + 1) if i not in own and not manifest.was_dropped(i)), None)
+                if lost is not None:
+                    self._report(f"{self.folder.part(name, manifest.process, lost)} is missing")
+            sources += process.sources(name, own)
+        return sources
+
+    def chunks(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> Iterator[pa.Table]:
+        """A table, one part at a time. A call that outlasted its part comes with the part in which it ended."""
+        schema = _schema(name, columns)
+        expression = pq.filters_to_expression(filters) if isinstance(filters, list) and filters else filters
+        expression = None if isinstance(expression, list) else expression
+        try:
+            ds.dataset(schema.empty_table()).scanner(filter=expression)
+        except pa.ArrowException as error:
+            raise SettingError(f"these filters do not fit the table {name}: {str(error).splitlines()[0]}") from None
+        for source in self.progress(self._sources(name), name):
+            if isinstance(source, Path):
+                dataset = ds.dataset(str(source), schema, _FORMAT) if source.exists() else None
+            else:
+                dataset = ds.dataset(source.cast(schema))
+            try:
+                if dataset is not None:
+                    yield dataset.to_table(columns=columns and list(columns), filter=expression)
+            except (pa.ArrowException, OSError) as error:
+                self._report(f"{source} is damaged and was left out: {str(error).splitlines()[0]}")
+
+    def arrow(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> pa.Table:
+        """A whole table, ordered by process and `seq`."""
+        wanted = list(dict.fromkeys(columns or _schema(name).names))
+        needed = list(dict.fromkeys([*wanted, "process", "seq"]))
+        by_process: dict[str, list[pa.Table]] = {}
+        for chunk in self.chunks(name, needed, filters):
+            if chunk.num_rows:
+                kept = chunk if "process" in wanted else chunk.drop_columns("process")
+                by_process.setdefault(chunk["process"][0].as_py(), []).append(kept)
+        ordered = [_in_order(pa.concat_tables(by_process[process])).select(wanted) for process in sorted(by_process)]
+        return pa.concat_tables(ordered) if ordered else _schema(name).empty_table().select(wanted)
+
+    def table(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> pd.DataFrame:
+        return to_pandas(self.arrow(name, columns, filters))
+
+
+def _schema(name: str, columns: Sequence[str] | None = None) -> pa.Schema:
+    if name not in TABLES:
+        raise SettingError(f"there is no table {name!r}. {nearest(name, TABLES)}")
+    schema = arrow_schema(TABLES[name])
+    for column in columns or ():
+        if column not in schema.names:
+            raise SettingError(f"the table {name} has no column {column!r}. {nearest(column, schema.names)}")
+    return schema
+
+
+def _in_order(rows: pa.Table) -> pa.Table:
+    seq = rows["seq"].to_numpy()
+    return rows if (seq[1:] > seq[:-1]).all() else rows.take(seq.argsort(kind="stable"))
