@@ -1,0 +1,85 @@
+"""Finding the user's code, and the user's names for things, on the stack."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from types import FrameType, ModuleType
+from typing import Any
+
+PACKAGE = os.path.dirname(__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_GENERIC = frozenset({"self", "cls", "engine", "e"})
+
+
+def in_package(filename: str, name: str) -> bool:
+    paths = getattr(sys.modules.get(name), "__path__", ())
+    return any(filename.startswith(path + os.sep) for path in paths)
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether a file is Ignite's or this package's."""
+    return filename.startswith(PACKAGE) or in_package(filename, "ignite")
+
+
+@lru_cache(maxsize=1024)
+def is_users(filename: str) -> bool:
+    library = filename.startswith((_STANDARD_LIBRARY, "<frozen ")) or any(part in filename for part in _INSTALLED)
+    return not (library or is_machinery(filename) or in_package(filename, "torch"))
+
+
+def user_frames(frame: FrameType | None = None) -> list[FrameType]:
+    """The user's frames, innermost first. A program that is itself installed counts as the user's."""
+    frames = []
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        frames.append(frame)
+        frame = frame.f_back
+    return [frame for frame in frames if is_users(frame.f_code.co_filename)] or [
+        frame for frame in frames if not is_machinery(frame.f_code.co_filename)
+    ]
+
+
+def user_location() -> str | None:
+    return next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in user_frames()), None)
+
+
+def variable_name(thing: object, frames: Iterable[FrameType]) -> str | None:
+    """What the user calls `thing`: a variable or attribute, rather than a parameter that it was passed as."""
+    found = []
+    for frame in frames:
+        code = frame.f_code
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        for name, value in _variables(frame):
+            if value is thing and name.lstrip("_0123456789") and not (name in parameters and name in _GENERIC):
+                found.append((name in _GENERIC, name in parameters, False, name))
+            elif not issubclass(type(value), ModuleType | type):
+                held = (key for key, attribute in list(attributes(value).items()) if attribute is thing)
+                found += [(key in _GENERIC, False, True, key) for key in held if isinstance(key, str)]
+    return min(found, key=lambda candidate: candidate[:3])[3] if found else None
+
+
+def attributes(thing: object) -> dict[str, Any]:
+    """An object's `__dict__`, without running its `__getattr__`."""
+    try:
+        found = object.__getattribute__(thing, "__dict__") if type(thing).__dictoffset__ else {}
+    except Exception:  # proxies make `__dict__` a property
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    code = frame.f_code
+    is_function = code.co_flags & 1  # CO_OPTIMIZED
+    if not is_function or sys.version_info >= (3, 13):
+        yield from list(frame.f_locals.items())
+    elif {"locals", "vars", "exec", "eval"}.isdisjoint(code.co_names) and frame.f_trace is None:
+        # Before 3.13 this is a snapshot that stays on the frame and would keep its objects alive. Code that
+        # calls `locals()`, and a debugger, share that snapshot, so their frames are left alone.
+        snapshot = frame.f_locals
+        variables = list(snapshot.items())
+        snapshot.clear()
+        yield from variables
+    yield from list(frame.f_globals.items())

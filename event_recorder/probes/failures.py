@@ -1,0 +1,55 @@
+"""The `errors` table: each exception that reaches an engine, once."""
+
+import struct
+import sys
+import threading
+import traceback
+from types import TracebackType
+
+from event_recorder.frames import is_users
+from event_recorder.stream import Site, Ticket, contained, stream
+from event_recorder.text import shorten
+
+_MAX_MESSAGE, _MAX_TRACEBACK = 10_000, 100_000
+
+
+class _Unsettled(threading.local):
+    """The error on its way out through the engines. It is known by ids, as holding it would hold its frames."""
+
+    ticket: Ticket | None = None
+    identity: tuple[int, ...] = ()
+
+
+_unsettled = _Unsettled()
+
+
+def _identity(error: BaseException) -> tuple[int, ...]:
+    origin: TracebackType | None = error.__traceback__
+    while origin is not None and origin.tb_next is not None:
+        origin = origin.tb_next
+    return id(error), id(origin), id(type(error))
+
+
+@contained
+def note_error(error: BaseException) -> None:
+    """The row is written at once, in case the process dies; whether it was swallowed follows in `settle`."""
+    if _unsettled.identity == _identity(error):
+        return
+    settle(swallowed=False)
+    described = traceback.TracebackException.from_exception(error)
+    caught_in = error.__traceback__.tb_frame if error.__traceback__ else sys._getframe()
+    described.stack[:0] = traceback.extract_stack(caught_in)[:-1]
+    users = [f"{frame.filename}:{frame.lineno}" for frame in described.stack if is_users(frame.filename)]
+    row = {
+        "type": type(error).__name__,
+        "message": shorten(str(described), _MAX_MESSAGE),
+        "traceback": "".join(described.format())[-_MAX_TRACEBACK:],
+        "location": users[-1] if users else None,
+    }
+    _unsettled.ticket, _unsettled.identity = stream.promise(Site("errors", row)), _identity(error)
+
+
+def settle(*, swallowed: bool) -> None:
+    ticket, _unsettled.ticket, _unsettled.identity = _unsettled.ticket, None, ()
+    if ticket is not None:
+        stream.fill(ticket, struct.pack("<d", swallowed))

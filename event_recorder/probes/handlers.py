@@ -1,0 +1,115 @@
+"""Seeing through Ignite's entries in an engine's handler lists."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ignite.engine.engine import Engine
+
+from event_recorder.frames import attributes
+from event_recorder.identity import callable_name
+
+#: The function, its arguments and its keywords.
+Entry = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+_FILTER_WRAPPER = next(c for c in Engine._handler_wrapper.__code__.co_consts if isinstance(c, types.CodeType))
+_ENGINE_IS_WEAK = "weakref" in Engine._fire_event.__code__.co_names  # from Ignite 0.5.3
+
+
+class Filtered(NamedTuple):
+    handler: Any
+    event: Any
+    accepts: Callable[[Any, int], bool]
+    engine: Any
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    found = {}
+    if type(function) is types.FunctionType:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not yet assigned
+                found[name] = cell.cell_contents
+    return found
+
+
+def as_filtered(function: Any) -> Filtered | None:
+    if type(function) is not types.FunctionType or function.__code__ is not _FILTER_WRAPPER:
+        return None
+    cells = closure_of(function)
+    return Filtered(cells["handler"], cells["event_name"], cells["event_filter"], cells["self"])
+
+
+def unprofiled(function: Any) -> Any:
+    """What was attached, where Ignite's `HandlersTimeProfiler` has put a wrapper in its place."""
+    return attributes(function).get("_profiler_original", function)
+
+
+def users_handler(function: Any) -> Any:
+    function = unprofiled(function)
+    filtered = as_filtered(function)
+    return function if filtered is None else filtered.handler
+
+
+def split_arguments(engine: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The arguments that Ignite puts before an event's own, and those that it puts after them."""
+    if not _ENGINE_IS_WEAK:
+        return (args[:1], args[1:]) if args and args[0] is engine else ((), args)
+    if not args or not isinstance(args[0], weakref.ref):
+        return (), args
+    target = args[0]()
+    if target is None:
+        raise RuntimeError("Engine reference not resolved. Cannot execute event handler.")
+    return (target,), args[1:]
+
+
+def filter_text(function: Any) -> str | None:
+    filtered = as_filtered(unprofiled(function))
+    if filtered is None:
+        return None
+    if not getattr(filtered.accepts, "__qualname__", "").startswith("CallableEventWithFilter."):
+        return callable_name(filtered.accepts)
+    terms = {name.rstrip("_"): value for name, value in closure_of(filtered.accepts).items()}
+    if isinstance(terms.get("once"), list | tuple) and len(terms["once"]) == 1:
+        terms["once"] = terms["once"][0]
+    given = [name for name in ("every", "once", "after", "before") if terms.get(name) not in (None, 0, float("inf"))]
+    return ", ".join(f"{name}={terms[name]}" for name in given)
+
+
+def definition(function: Any) -> str | None:
+    """Where a callable's code begins."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = function.__func__ if type(function) is types.MethodType else function
+    function = function if type(function) is types.FunctionType else type(function).__call__
+    code = getattr(attributes(function).get("__wrapped__", function), "__code__", None)
+    return code and f"{code.co_filename}:{code.co_firstlineno}"
+
+
+def does_the_same(a: Any, b: Any, depth: int = 4) -> bool:
+    """Whether two callables, or their arguments, are interchangeable: the same code over the same objects."""
+    if a is b:
+        return True
+    if type(a) is not type(b) or not depth:
+        return False
+    if type(a) in (str, int, float, bool):
+        return bool(a == b)
+    parts = [_parts(a), _parts(b)]
+    if parts[0] is None or parts[1] is None or len(parts[0]) != len(parts[1]):
+        return False
+    return all(does_the_same(x, y, depth - 1) for x, y in zip(parts[0], parts[1], strict=True))
+
+
+def _parts(value: Any) -> list[Any] | None:
+    if type(value) is types.FunctionType:
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *closure_of(value).values()]
+    if type(value) is types.MethodType:
+        return [value.__func__, id(value.__self__)]
+    if type(value) is functools.partial:
+        return [value.func, value.args, value.keywords]
+    if type(value) is tuple:
+        return list(value)
+    # An empty dict of keywords is like any other; an empty list is somebody's place for results.
+    return [*value, *value.values()] if type(value) is dict else None

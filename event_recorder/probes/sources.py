@@ -1,0 +1,41 @@
+"""The syntax tree of a function, from its source file."""
+
+import ast
+import linecache
+import re
+from functools import lru_cache
+from types import CodeType
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def syntax_of(code: CodeType) -> Function | None:
+    """None if the source is not at hand, as for `python -c`."""
+    candidates = _functions(code.co_filename).get((code.co_firstlineno, code.co_name), [])
+    if len(candidates) > 1:  # several lambdas on one line
+        used = {*code.co_names, *code.co_freevars, *code.co_varnames, *(c for c in code.co_consts if type(c) is str)}
+        return min(candidates, key=lambda node: len(_words(node) ^ used))
+    return candidates[0] if candidates else None
+
+
+def _words(function: Function) -> set[object]:
+    fields = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg", ast.Constant: "value"}
+    return {getattr(node, fields[type(node)]) for node in ast.walk(function) if type(node) in fields}
+
+
+@lru_cache(maxsize=16)
+def _functions(filename: str) -> dict[tuple[int, str], list[Function]]:
+    # Escapes are blanked because parsing would repeat any warning about them.
+    source = re.sub(r"\\[^\n'\"]", "__", "".join(linecache.getlines(filename)))
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return {}
+    found: dict[tuple[int, str], list[Function]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Lambda):
+            found.setdefault((node.lineno, "<lambda>"), []).append(node)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+            found.setdefault((first, node.name), []).append(node)
+    return found
