@@ -1,0 +1,28 @@
+"""The debugging aids that a recording's settings ask for."""
+
+from event_recorder.live.fake_data import FakeData
+from event_recorder.live.interventions import Interventions
+from event_recorder.live.progress import Progress
+from event_recorder.live.saving import SaveIterations, SaveNonFinite
+from event_recorder.live.torch_tools import Anomaly, Profile
+from event_recorder.observer import Observer
+from event_recorder.session import Session
+
+
+def observers_for(session: Session) -> list[Observer]:
+    settings = session.settings
+    observers: list[Observer] = []
+    if settings.printing is not None and settings.printing.progress_every is not None:
+        observers.append(Progress(session, settings.printing.progress_every))
+    if settings.dump_before or settings.dump_after or settings.skip or settings.stop_after:
+        observers.append(Interventions(session))
+    if settings.save is not None:
+        save = settings.save
+        observers.append(SaveNonFinite(session) if save == "nonfinite" else SaveIterations(session, save))
+    if settings.anomaly is not None:
+        observers.append(Anomaly(settings.anomaly))
+    if settings.profile is not None:
+        observers.append(Profile(session, settings.profile))
+    if settings.fake_data:
+        observers.append(FakeData())
+    return observers
