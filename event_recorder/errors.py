@@ -2,6 +2,8 @@
 
 import sys
 from contextlib import suppress
+from importlib import import_module
+from typing import Any
 
 from event_recorder.text import printable
 
@@ -16,6 +18,10 @@ class SettingError(RecorderError, ValueError):
 
 class RecordingError(RecorderError):
     """A path holds no recording that this release can read."""
+
+
+class MissingExtra(RecorderError, ImportError):
+    """An optional library is not installed."""
 
 
 class RecordingWarning(UserWarning):
@@ -35,3 +41,14 @@ def say(message: str) -> None:
 def warn(message: str) -> None:
     """This avoids `warnings`, whose filters belong to the script and may hide the line or turn it into an exception."""
     say(f"warning: {message}")
+
+
+def optional(module: str) -> Any:
+    """Import a library of the `report` extra."""
+    try:
+        return import_module(module)
+    except ImportError:
+        library = module.partition(".")[0]
+        raise MissingExtra(
+            f"this needs {library}, from the extra ignite-event-recorder[report]: pip install matplotlib jinja2"
+        ) from None

@@ -24,6 +24,8 @@ class EngineInfo:
     #: By the id of the keyword dict that Ignite makes for each registration.
     attachments: dict[int, Any] = field(default_factory=dict)
     step_accesses_told: weakref.WeakSet[Sink] = field(default_factory=weakref.WeakSet)
+    #: Witnesses of the outputs' graphs that are still alive, by path.
+    graphs: dict[str, weakref.WeakSet[Any]] = field(default_factory=dict)
     backward_calls: int = 0
     heap_scans: int = 0
 

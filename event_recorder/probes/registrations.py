@@ -2,7 +2,7 @@
 
 import json
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,3 +136,13 @@ def tell_accesses(owner: dict[str, Any], found: list[accesses.Access], told: wea
     told.update(untold)
     for access in found:
         stream.row("accesses", access_row(owner, access), to=untold)
+
+
+def survey(engine: Any) -> Iterator[tuple[Any, Any, str | None, list[accesses.Access]]]:
+    """The event, callable, filter and accesses of the step (whose event is None) and of each handler."""
+    step = engine._process_function
+    step = step.__wrapped__ if "event_recorder_run" in attributes(step) else step
+    yield None, step, None, accesses.infer(step, (engine,), {})
+    for event, entries in engine._event_handlers.items():
+        for entry in entries:
+            yield event, users_handler(entry[0]), filter_text(entry[0]), accesses_of(engine, event, entry)

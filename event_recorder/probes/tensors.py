@@ -15,7 +15,7 @@ from event_recorder.stats.host import Floats
 from event_recorder.stats.summary import MIN, STATISTICS, fingerprint, summarise
 from event_recorder.storage.records import NULL
 from event_recorder.stream import Site, stream
-from event_recorder.values import dtype_name, host_number, is_array, leaves, shape_of
+from event_recorder.values import MAX_LEAVES, dtype_name, host_number, is_array, leaves, shape_of
 
 _FINGERPRINT, _LIVE_GRAPHS = STATISTICS, STATISTICS + 1
 _MOST_GRAPHS = 64
@@ -95,8 +95,8 @@ class _Witness:
 
 def _count_live_graphs(run: Run, path: str, output: Any) -> int:
     """Whether something keeps outputs' graphs cannot be told from the tensors, which a sum does not keep."""
-    alive: weakref.WeakSet[_Witness] = run.notes.setdefault((_Witness, path), weakref.WeakSet())
+    alive: weakref.WeakSet[_Witness] = run.info.graphs.setdefault(path, weakref.WeakSet())
     count = len(alive)
-    if count < _MOST_GRAPHS:
+    if count < _MOST_GRAPHS and len(run.info.graphs) <= MAX_LEAVES:
         alive.add(output.grad_fn.metadata.setdefault("event_recorder", _Witness()))
     return count

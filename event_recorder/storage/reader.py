@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -92,6 +93,23 @@ class Reader:
         wanted = {"latest": attempts[-1:], "all": attempts}.get(str(self.attempt), [self.attempt])
         return [self._process(path, manifest) for path, manifest in manifests.items() if manifest.attempt in wanted]
 
+    def each_process(self) -> list["Reader"]:
+        """A pinned reader for each process, in order of rank."""
+        now = self.pinned()
+        manifests = sorted(
+            now.manifests, key=lambda manifest: (manifest.attempt, manifest.global_rank, manifest.started_ns)
+        )
+        return [now.pinned(lambda other, own=manifest: other is own) for manifest in manifests]  # type: ignore[misc]
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [process.manifest for process in self.processes()]
+
+    @property
+    def channels(self) -> frozenset[str]:
+        """The channels that were recorded."""
+        return frozenset(name for manifest in self.manifests for name in manifest.settings.get("channels", ["events"]))
+
     def _manifest(self, path: Path) -> Manifest:
         if path in self._settled:
             return self._settled[path].manifest
@@ -117,6 +135,20 @@ class Reader:
             self._damage[damage] = None
             warnings.warn(damage, RecordingWarning, stacklevel=2)
 
+    def warn_of_gaps(self) -> None:
+        """Also finds out whether this release can read the run at all."""
+        for gap in self.gaps():
+            if gap not in self._damage:
+                warnings.warn(f"{self.folder.path}: {gap}", RecordingWarning, stacklevel=3)
+
+    def row_count(self, name: str) -> int:
+        """From the parts' footers, without reading any rows."""
+        count = 0
+        for source in self._sources(name):
+            with suppress(pa.ArrowException, OSError):  # reading it will say so
+                count += pq.read_metadata(source).num_rows if isinstance(source, Path) else source.num_rows
+        return count
+
     def gaps(self) -> list[str]:
         """What is known to be missing, a sentence each. Damage to a part shows once the part has been read."""
         gaps = []
@@ -131,7 +163,7 @@ class Reader:
                 )
         return gaps + list(self._damage)
 
-    def _sources(self, name: str) -> list[Source]:
+    def _sources(self, name: str, last_only: bool = False) -> list[Source]:
         processes = self.processes()  # before the listing: a journal that has gone by then has become a part
         parts = self.folder.parts(name)
         sources = []
@@ -142,10 +174,12 @@ class Reader:
                 lost = next((i for i in range(first, last + 1) if i not in own and not manifest.was_dropped(i)), None)
                 if lost is not None:
                     self._report(f"{self.folder.part(name, manifest.process, lost)} is missing")
-            sources += process.sources(name, own)
+            sources += process.sources(name, own)[-1 if last_only else 0 :]
         return sources
 
-    def chunks(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> Iterator[pa.Table]:
+    def chunks(
+        self, name: str, columns: Sequence[str] | None = None, filters: Filters = None, *, last_only: bool = False
+    ) -> Iterator[pa.Table]:
         """A table, one part at a time. A call that outlasted its part comes with the part in which it ended."""
         schema = _schema(name, columns)
         expression = pq.filters_to_expression(filters) if isinstance(filters, list) and filters else filters
@@ -154,7 +188,7 @@ class Reader:
             ds.dataset(schema.empty_table()).scanner(filter=expression)
         except pa.ArrowException as error:
             raise SettingError(f"these filters do not fit the table {name}: {str(error).splitlines()[0]}") from None
-        for source in self.progress(self._sources(name), name):
+        for source in self.progress(self._sources(name, last_only), name):
             if isinstance(source, Path):
                 dataset = ds.dataset(str(source), schema, _FORMAT) if source.exists() else None
             else:
@@ -164,6 +198,22 @@ class Reader:
                     yield dataset.to_table(columns=columns and list(columns), filter=expression)
             except (pa.ArrowException, OSError) as error:
                 self._report(f"{source} is damaged and was left out: {str(error).splitlines()[0]}")
+
+    def in_order(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> Iterator[pa.Table]:
+        """As `chunks`, in order of `seq`, for a pinned reader of one process. `columns` must include `seq`."""
+        floors, floor = [], -1
+        late: list[int] = []
+        for chunk in self.chunks(name, ["seq"], filters):
+            seq = chunk["seq"].to_numpy()
+            late += seq[seq < floor].tolist()
+            floors.append((floor, floor := max(floor, seq.max(initial=-1))))
+        carried = self.arrow(name, columns, [("seq", "in", late)]) if late else None
+        for chunk, (low, high) in zip(self.chunks(name, columns, filters), floors, strict=False):
+            both = chunk if carried is None else pa.concat_tables([chunk, carried])
+            seq = both["seq"].to_numpy()
+            rows = both.filter((seq > low) & (seq <= high))
+            if rows.num_rows:
+                yield _in_order(rows)
 
     def arrow(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> pa.Table:
         """A whole table, ordered by process and `seq`."""

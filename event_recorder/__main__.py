@@ -1,0 +1,5 @@
+import sys
+
+from event_recorder.cli import main
+
+sys.exit(main())

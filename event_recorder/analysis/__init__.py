@@ -1,0 +1,29 @@
+"""Functions of a recording's tables. Each takes a `Recording`; the `plot_*` ones need the `report` extra."""
+
+from event_recorder.analysis.curves import gradient_flow, iterations, update_ratios
+from event_recorder.analysis.plots import (
+    plot_gradient_flow,
+    plot_learning_rate,
+    plot_loss,
+    plot_metrics,
+    plot_time_breakdown,
+    plot_timeline,
+    plot_update_ratios,
+)
+from event_recorder.analysis.timing import handler_times, stragglers, time_breakdown
+
+__all__ = [
+    "gradient_flow",
+    "handler_times",
+    "iterations",
+    "plot_gradient_flow",
+    "plot_learning_rate",
+    "plot_loss",
+    "plot_metrics",
+    "plot_time_breakdown",
+    "plot_timeline",
+    "plot_update_ratios",
+    "stragglers",
+    "time_breakdown",
+    "update_ratios",
+]

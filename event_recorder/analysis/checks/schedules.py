@@ -1,0 +1,139 @@
+"""Learning-rate schedules that run at the wrong pace, or reach no optimizer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from event_recorder.analysis.checks.evidence import IN_ENGINE, PLACE, Evidence, first
+from event_recorder.analysis.checks.findings import Sign, check
+from event_recorder.analysis.reduce import floats
+from event_recorder.analysis.timing import among
+from event_recorder.text import plural
+
+
+def _calls(evidence: Evidence) -> pd.DataFrame:
+    """A row for each call: that of its first parameter group."""
+    columns = [
+        *PLACE,
+        "parent_seq",
+        "timestamp",
+        "scheduler",
+        "scheduler_id",
+        "optimizer",
+        "optimizer_id",
+        "group",
+        "before",
+        "after",
+    ]
+    calls = evidence.table("scheduler_steps", columns, IN_ENGINE & (pc.field("setting") == "lr"))
+    return calls.drop_duplicates(["timestamp", "scheduler_id"])
+
+
+def _location(evidence: Evidence, call: Any) -> str | None:
+    """Where the handler that steps it was attached, else where it was made."""
+    attached = evidence.table(
+        "handlers", ["location"], among("seq", [call.parent_seq] if pd.notna(call.parent_seq) else [])
+    )
+    made = evidence.table("schedulers", ["location"], [("scheduler_id", "==", call.scheduler_id)])
+    return next(iter([*attached.location.dropna(), *made.location.dropna()]), None)
+
+
+def _epochs(steps: pd.DataFrame) -> int:
+    return len(steps.drop_duplicates(["engine_id", "engine_run", "epoch"]))
+
+
+@check(
+    "scheduler-wrong-cadence",
+    needs="optim",
+    explains="early-stopping-misfire",
+    hint="Step the scheduler once an epoch, or state its schedule in iterations.",
+)
+def scheduler_wrong_cadence(evidence: Evidence) -> Iterator[Sign]:
+    horizons = evidence.table("schedulers").dropna(subset="horizon").set_index("scheduler_id").horizon.to_dict()
+    for scheduler_id, calls in _calls(evidence).groupby("scheduler_id"):
+        row, horizon = first(calls), horizons.get(scheduler_id)
+        steps = evidence.optimizer_steps[evidence.optimizer_steps.optimizer_id == row.optimizer_id].dropna(
+            subset="epoch"
+        )
+        if steps.empty:
+            continue
+        epochs = _epochs(steps)
+        planned = getattr(evidence.start_of(first(steps).engine_id), "max_epochs", None)
+        planned = max(epochs, 0 if pd.isna(planned) else planned)
+        per_epoch = len(steps) / epochs
+        if len(calls) >= max(len(steps) / 2, 3 * epochs):
+            problem = _too_fast(floats(calls["after"]), row.before, horizon, planned, len(calls) / epochs)
+            if problem is not None:
+                message = f"{row.scheduler} is stepped every iteration ({len(calls)} times in {plural(epochs, 'epoch')}): {problem[1]}."
+                yield Sign("error", row.scheduler, first(calls.iloc[problem[0] :]), message, _location(evidence, row))
+        elif len(calls) <= epochs + 1 and horizon and per_epoch >= 4 and 0.9 <= horizon / (planned * per_epoch) <= 1.1:
+            message = f"{row.scheduler} was planned for {horizon} calls, the run's number of iterations, but is stepped once an epoch ({len(calls)} times)."
+            yield Sign(
+                "error", row.scheduler, row, message, _location(evidence, row), "Step the scheduler every iteration."
+            )
+
+
+def _too_fast(rates: Any, initial: float, horizon: int | None, epochs: int, per_epoch: float) -> tuple[int, str] | None:
+    """The call at which it shows, and what shows."""
+    peak = max(np.nanmax(rates), rates[0] if horizon is None else 0)
+    highest_to_come = np.maximum.accumulate(rates[::-1])[::-1]
+    peak = max(peak, initial) if rates[0] == peak else peak
+    # The share of the peak that the rate falls below for good, and the share of the run by which that is too early.
+    rules = [(1e-3, 0.5), (1e-2, 0.35)] + [(0.2, 1 / epochs)] * bool(epochs >= 4 and rates[-1] < 1e-3 * peak)
+    for share, early in rules:
+        below = np.flatnonzero(highest_to_come < share * peak)
+        if len(below) and below[0] < early * epochs * per_epoch:
+            falls = np.flatnonzero(rates[: below[0] + 1] < np.maximum.accumulate(np.maximum(rates, 0))[: below[0] + 1])
+            text = f"the rate fell from {peak:.3g} to {rates[below[0]]:.3g} within {below[0] + 1} calls and ended at {rates[-1]:.3g}"
+            return int(falls[0]) if len(falls) else 0, text
+    if (
+        horizon
+        and 1 < horizon <= epochs
+        and horizon < per_epoch
+        and rates[: horizon + 1].min() <= peak / 2
+        and rates[0] >= peak / 2
+    ):
+        return (
+            0,
+            f"its schedule is {horizon} calls long, which fits {epochs} epochs, and was over after {horizon} iterations",
+        )
+    return None
+
+
+@check(
+    "scheduler-no-effect",
+    needs="optim",
+    explains="dead-relu",
+    hint="Make the scheduler for the optimizer that trains, after that one is final, and step it during the run.",
+)
+def scheduler_no_effect(evidence: Evidence) -> Iterator[Sign]:
+    calls, steps = _calls(evidence), evidence.optimizer_steps
+    for _, own in calls.groupby("scheduler_id") if len(steps) else ():
+        row = first(own)
+        used = steps[(steps.optimizer_id == row.optimizer_id) & (steps.seq > row.seq)]
+        ignored = own[(own.seq < used.seq.max()) & (own["after"] != used.lr.iloc[0])] if len(used) else own.head(0)
+        if row.optimizer_id not in steps.optimizer_id.to_numpy():
+            message = f"{row.scheduler} changes the rate of a {row.optimizer} that never steps, while {first(steps).optimizer} trains at {steps.lr.iloc[-1]:.3g}."
+            yield Sign("error", row.scheduler, row, message, _location(evidence, row))
+        elif row.group == 0 and used.lr.nunique() == 1 and len(ignored) >= max(2, len(own) / 2):
+            message = f"{row.scheduler} set other rates {len(ignored)} times, but every step of {row.optimizer} used {used.lr.iloc[0]:.3g}: something sets it back."
+            yield Sign("error", row.scheduler, first(ignored), message, _location(evidence, row))
+
+    # The last to be made, as the others are parts of it or have been replaced.
+    for made in (
+        evidence.table("schedulers")
+        .sort_values("scheduler_id")
+        .drop_duplicates("optimizer_id", keep="last")
+        .itertuples()
+    ):
+        used = steps[steps.optimizer_id == made.optimizer_id]
+        if len(used) < 4 or used.lr.nunique() > 1:
+            continue
+        during = calls[(calls.optimizer_id == made.optimizer_id) & calls.seq.between(used.seq.min(), used.seq.max())]
+        stalled = used.lr.iloc[0] == 0
+        if during.empty and (stalled or _epochs(used) >= 2):
+            message = f"{made.scheduler} was not stepped while {made.optimizer} took {len(used)} steps, all at a rate of {used.lr.iloc[0]:.3g}."
+            yield Sign("error" if stalled else "warning", made.scheduler, first(used), message, made.location)

@@ -1,0 +1,37 @@
+"""`graph`: the workflow of an engine that has not run, or of a recording."""
+
+from typing import Any
+
+from event_recorder.analysis.workflow import STEP, Graph, Node, graph_of
+from event_recorder.identity import callable_name, engine_ids
+from event_recorder.schema import event_name
+from event_recorder.storage.reader import Reader
+
+
+def graph(source: Any) -> Graph:
+    """The workflow graph of an engine, with the engines that its handlers refer to, or of a `Recording`.
+
+    An engine's graph is inferred from the source of its handlers; none of them is called.
+    """
+    if isinstance(source, Reader):
+        return graph_of(source)
+    if not hasattr(source, "add_event_handler"):
+        raise TypeError(f"graph() needs an Ignite engine or a Recording, not {type(source).__name__}")
+    from event_recorder.probes.engines import name_of
+    from event_recorder.probes.registrations import survey
+
+    found = Graph({}, [])
+    engines = [source]
+    for engine in engines:
+        number = engine_ids(engine)
+        found.engines[number] = name_of(engine, afresh=True)
+        for event, function, filter_text, accesses in survey(engine):
+            node = Node(number, STEP if event is None else event_name(event), callable_name(function), filter_text)
+            if event is None:
+                node.infer("write", number, "output")
+            for access in (access for access in accesses if access.engine is not None):
+                node.infer(access.kind, engine_ids(access.engine), access.key or "")
+                if all(access.engine is not known for known in engines):
+                    engines.append(access.engine)
+            found.nodes.append(node)
+    return found
