@@ -89,7 +89,7 @@ class Graph:
 
     def _draw(self) -> graphviz.Digraph:
         font = {"fontname": "Helvetica", "fontsize": "11"}
-        legend = _label("solid: observed    dashed: inferred from the code    red: read before it is written")
+        legend = "solid: the write or run was observed    dashed: inferred from the code    red: out of order"
         layout = {"compound": "true", "newrank": "true", "ranksep": "0.12", "nodesep": "0.45", "pad": "0.2"}
         dot = graphviz.Digraph("workflow", graph_attr={**font, **layout, "label": legend, "fontcolor": "#555555"})
         dot.attr("node", **font, shape="box", height="0.28", margin="0.12,0.05")
@@ -103,8 +103,8 @@ class Graph:
         for node in self.nodes:
             for engine, observed in node.runs.items():
                 if engine in self.engines:
-                    look = {"style": "solid" if observed else "dashed", "lhead": f"cluster_{engine}"}
-                    dot.edge(ids[node], f"e{engine}_STARTED", " runs ", constraint="false", **look)
+                    look = {"style": "solid" if observed else "dashed", "lhead": f"cluster_{engine}", "labeldistance": "2.2"}
+                    dot.edge(ids[node], f"e{engine}_STARTED", taillabel="  runs", constraint="false", **look)
             for (engine, key), observed in node.writes.items():
                 if key == "should_terminate" and engine in self.engines:
                     look = {"style": "solid" if observed else "dashed", "color": _BLUE, "fontcolor": _BLUE}

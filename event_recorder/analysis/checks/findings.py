@@ -1,5 +1,6 @@
 """What a check reports, and how a function becomes a check."""
 
+import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, TypeVar
@@ -30,7 +31,8 @@ class Finding:
     def __str__(self) -> str:
         place = [self.engine, self.iteration is not None and f"iteration {self.iteration}", self.location]
         lines = [f"{self.severity}: {self.kind}: {self.subject}", "  " + ", ".join(str(part) for part in place if part)]
-        lines += [f"  {self.message}", f"  Fix: {self.hint}"]
+        for text in (self.message, f"Fix: {self.hint}"):
+            lines += textwrap.wrap(printable(text), 110, initial_indent="  ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
         return "\n".join(printable(line) for line in lines if line.strip())
 
 
