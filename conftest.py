@@ -1,6 +1,7 @@
 """Set-up for the project's own tests, which use the plugin's `recording` fixture as any user would."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -10,7 +11,9 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["pytester"]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
@@ -40,7 +43,9 @@ def script(tmp_path):
         environment |= {f"IGNITE_DEV_DEBUG_{name}": str(value) for name, value in variables.items()}
         command = [sys.executable, *launcher, "train.py", *args]
         if not wait:
-            return subprocess.Popen(command, cwd=tmp_path, env=environment, text=True, stdout=subprocess.PIPE, start_new_session=True)
+            return subprocess.Popen(
+                command, cwd=tmp_path, env=environment, text=True, stdout=subprocess.PIPE, start_new_session=True
+            )
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=240)
         assert done.returncode == status, done.stdout + done.stderr
         return done
@@ -62,3 +67,17 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def program():
+    """The path of a system program. Without it the test is skipped, except in CI."""
+
+    def find(name):
+        path = shutil.which(name)
+        if path is None and not os.environ.get("CI"):
+            pytest.skip(f"{name} is not installed")
+        assert path is not None, f"{name} is not installed"
+        return path
+
+    return find

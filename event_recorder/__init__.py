@@ -10,10 +10,10 @@ from event_recorder.version import __version__
 
 TYPE_CHECKING = False  # `typing` would be a third of the import's time
 if TYPE_CHECKING:
-    from event_recorder.graphing import graph
     from event_recorder.api import get_recorder, record
     from event_recorder.debugging import debug, install
     from event_recorder.errors import RecorderError, RecordingError, RecordingWarning, SettingError
+    from event_recorder.graphing import graph
     from event_recorder.live.tracebacks import set_stacktrace
     from event_recorder.recorder import EventRecorder, enabled_only
     from event_recorder.recording import Recording, load

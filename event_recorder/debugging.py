@@ -1,6 +1,8 @@
 """`engine.debug`: record and print chosen channels for one engine."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from event_recorder import activation, session
@@ -40,10 +42,8 @@ def debug(
             session.printers.remove(old)
         if asked is not None:
             channels = stream.debugged[number] = frozenset(channel_names(asked | Channel.EVENTS))
-            reference = weakref.ref(engine)
-            renderer = Renderer(
-                lambda line: log_line(reference().logger, line), fold=fold, events=Channel.EVENTS in asked
-            )  # type: ignore[union-attr]
+            write = partial(_log, weakref.ref(engine))
+            renderer = Renderer(write, fold=fold, events=Channel.EVENTS in asked)
             _printers[number] = Printer(renderer, channels, engines={number})
             session.printers.append(_printers[number])
             if not session.sessions:
@@ -57,6 +57,10 @@ def debug(
             activation.end(_own)
         session.reconnect()
         activation.update_probes()
+
+
+def _log(engine: Callable[[], Any], line: str) -> None:
+    log_line(engine().logger, line)
 
 
 def install() -> None:

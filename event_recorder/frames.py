@@ -1,11 +1,14 @@
 """Finding the user's code, and the user's names for things, on the stack."""
 
+import dis
+import inspect
 import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from types import FrameType, ModuleType
+from itertools import pairwise
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 PACKAGE = os.path.dirname(__file__) + os.sep
@@ -72,14 +75,24 @@ def attributes(thing: object) -> dict[str, Any]:
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
     code = frame.f_code
-    is_function = code.co_flags & 1  # CO_OPTIMIZED
-    if not is_function or sys.version_info >= (3, 13):
+    if not code.co_flags & inspect.CO_OPTIMIZED or sys.version_info >= (3, 13):
         yield from list(frame.f_locals.items())
-    elif {"locals", "vars", "exec", "eval"}.isdisjoint(code.co_names) and frame.f_trace is None:
+    elif frame.f_trace is None and not _calls_locals(code):
         # Before 3.13 this is a snapshot that stays on the frame and would keep its objects alive. Code that
         # calls `locals()`, and a debugger, share that snapshot, so their frames are left alone.
         snapshot = frame.f_locals
         variables = list(snapshot.items())
-        snapshot.clear()
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
         yield from variables
     yield from list(frame.f_globals.items())
+
+
+def _calls_locals(code: CodeType) -> bool:
+    """Whether it calls `locals()` or a bare `vars()`."""
+    if {"locals", "vars"}.isdisjoint(code.co_names):
+        return False
+    return any(
+        load.opname == "LOAD_GLOBAL" and load.argval in ("locals", "vars") and "CALL" in then.opname
+        for load, then in pairwise(dis.get_instructions(code))
+    )

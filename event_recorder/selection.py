@@ -50,15 +50,20 @@ class HandlerPattern:
     @classmethod
     def parse(cls, text: str) -> "HandlerPattern":
         match = _PATTERN.fullmatch(text.strip())
+        refusal = SettingError(f"{text!r} is not a choice of handlers, such as trainer:log_*@EPOCH_COMPLETED#1-20")
         if match is None or not match["name"].strip():
-            raise SettingError(f"{text!r} is not a choice of handlers, such as trainer:log_*@EPOCH_COMPLETED#1-20")
+            raise refusal
+        try:
+            iterations = Ranges.parse(match["ranges"]) if match["ranges"] else None
+        except SettingError:
+            raise refusal from None
         name = match["name"].strip()
         return cls(
             text=text.strip(),
             engine=(match["engine"] or "*").strip(),
             name="*" if name.upper() == "ALL" else name,
             event=match["event"] and match["event"].strip().upper().removeprefix("EVENTS."),
-            iterations=Ranges.parse(match["ranges"]) if match["ranges"] else None,
+            iterations=iterations,
         )
 
     def matches(self, engine: str | None, handler: str, event: str, iteration: int | None) -> bool:

@@ -19,6 +19,12 @@ MAX_DEPTH = 6
 MAX_LEAVES = 64
 MAX_TEXT = 200
 MAX_JSON = 10_000
+#: Tensors of these device types are read at once. Tests empty this set to send CPU tensors the accelerator's way.
+HOST_DEVICES = {"cpu"}
+
+
+def on_host(tensor: Any) -> bool:
+    return tensor.device.type in HOST_DEVICES
 
 
 def is_tensor(value: object) -> bool:
@@ -87,7 +93,7 @@ def host_number(value: Any) -> float | None:
     if issubclass(type(value), int | float):
         return float(value) if abs(value) < 2**1023 or isinstance(value, float) else None
     if is_tensor(value):
-        readable = value.device.type == "cpu" and not value.is_nested and not value.is_sparse and not value.is_complex()
+        readable = on_host(value) and not value.is_nested and not value.is_sparse and not value.is_complex()
         return float(value.item()) if readable and value.numel() == 1 else None
     if is_array(value) or _is_numpy(value, "generic"):
         return float(value.item()) if value.size == 1 and value.dtype.kind in "biuf" else None
@@ -160,11 +166,10 @@ def length_of(data: Any) -> int:
     """-1 for data that has no length, or a broken one."""
     # A DataLoader over an iterable dataset remembers being asked, and then warns if the length was wrong.
     memory = attributes(data)
-    asked_before = "_IterableDataset_len_called" in memory
+    remembered = {name: memory[name] for name in ("_IterableDataset_len_called",) if name in memory}
     try:
         return len(data)
     except Exception:
         return -1
     finally:
-        if not asked_before:
-            memory.pop("_IterableDataset_len_called", None)
+        memory.update(remembered)

@@ -19,14 +19,20 @@ RUN = TRAINING + "trainer.run(loader, 2)\nprint([p.tolist() for p in model.param
 
 
 def test_an_unchanged_script_leaves_plain_parquet_and_one_line(script, tmp_path):
-    source = RUN + "print('pandas' in sys.modules, hasattr(Engine, 'debug') == bool(os.getenv('IGNITE_DEV_DEBUG')))\nsys.exit(3)"
+    source = (
+        RUN
+        + "print('pandas' in sys.modules, hasattr(Engine, 'debug') == bool(os.getenv('IGNITE_DEV_DEBUG')))\nsys.exit(3)"
+    )
     plain = script(source, on=None, status=3)
     assert not (tmp_path / "ignite_debug").exists()
     done = script(source, "--token", "hunter2", on=" True ", status=3, LEVEL="all", env={"MY_SECRET": "hunter2"})
     assert done.stdout == plain.stdout
     assert done.stdout.endswith("False True\n")
     (run,) = (path for path in (tmp_path / "ignite_debug").iterdir() if path.is_dir())
-    assert done.stderr == f"event-recorder: recorded in ignite_debug/{run.name}; next: event-recorder show ignite_debug/{run.name}\n"
+    assert (
+        done.stderr
+        == f"event-recorder: recorded in ignite_debug/{run.name}; next: event-recorder show ignite_debug/{run.name}\n"
+    )
     for name, table in TABLES.items():
         assert list(pd.read_parquet(run / name)) == [column.name for column in table.columns]
     assert len(pd.read_parquet(run / "grad_stats")) == 80
@@ -45,7 +51,9 @@ def test_importing_loads_nothing_heavy_and_writes_nothing(script, tmp_path, on):
 
 
 def test_a_script_that_runs_no_engine_writes_nothing(script, tmp_path):
-    done = script(TRAINING + "trainer.add_event_handler(Events.STARTED, print)\nprint('pyarrow' in sys.modules)", LEVEL="loud")
+    done = script(
+        TRAINING + "trainer.add_event_handler(Events.STARTED, print)\nprint('pyarrow' in sys.modules)", LEVEL="loud"
+    )
     assert done.stdout == "False\n"
     assert done.stderr.count("\n") == 1
     assert "IGNITE_DEV_DEBUG_LEVEL: 'loud' is not" in done.stderr
@@ -60,12 +68,15 @@ def test_a_folder_that_cannot_be_written_gives_one_warning(script, tmp_path):
 
 
 def test_record_nests_inside_the_variable(script, tmp_path):
-    source = TRAINING + "import event_recorder as er\nwith er.record() as r:\n    trainer.run(loader)\ntrainer.run(loader)\nprint(len(r.steps))"
+    source = TRAINING + (
+        "import event_recorder as er\nwith er.record() as r:\n    "
+        "trainer.run(loader)\ntrainer.run(loader)\nprint(len(r.steps))"
+    )
     assert script(source, DIR=" ~/runs ", RUN="first try", env={"HOME": str(tmp_path)}).stdout == "10\n"
     assert len(er.load(tmp_path / "runs" / "first try").steps) == 20
 
 
-def test_the_example_is_recorded_and_healthy(script, tmp_path):
+def test_the_example_is_recorded_and_healthy(script, tmp_path, program):
     source = (ROOT / "analysis/examples/train.py").read_text()
     assert "event_recorder" not in source
     script(source)
@@ -73,6 +84,7 @@ def test_the_example_is_recorded_and_healthy(script, tmp_path):
     assert recording.metrics.query("name == 'accuracy'").value.iloc[-1] > 0.9
     assert rows(recording.registrations, "engine") == [None] * 10
     assert recording.check() == []
+    program("dot")
     assert b"EarlyStopping" in er.graph(recording).render("svg")
 
 
@@ -88,10 +100,23 @@ def test_an_installed_package_records_a_module_outside_the_checkout(tmp_path, so
     target = f"git+file://{ROOT}"
     if source == "wheel":
         call(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", tmp_path / "dist", cwd=ROOT)
-        call(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", *tmp_path.glob("dist/*"), cwd=tmp_path)
+        call(
+            sys.executable,
+            "-m",
+            "pip",
+            "wheel",
+            "--no-deps",
+            "--no-build-isolation",
+            *tmp_path.glob("dist/*"),
+            cwd=tmp_path,
+        )
         (target,) = tmp_path.glob("*.whl")
-    call(python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", target, cwd=tmp_path)
-    (tmp_path / "train.py").write_text(RUN + f"assert sys.modules['event_recorder'].__file__.startswith({str(tmp_path)!r})")
+    call(
+        python, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--ignore-installed", target, cwd=tmp_path
+    )
+    (tmp_path / "train.py").write_text(
+        RUN + f"assert sys.modules['event_recorder'].__file__.startswith({str(tmp_path)!r})"
+    )
     call(python, "-m", "train", cwd=tmp_path, env=os.environ | {"IGNITE_DEV_DEBUG": "1"})
     assert len(er.load(tmp_path / "ignite_debug").steps) == 20
     assert next(tmp_path.glob("venv/lib/*/site-packages/event_recorder/analysis/report.html"))

@@ -12,7 +12,12 @@ from tests.support import idle, rows, validated_training
 def test_disabled_it_does_nothing():
     recorder = er.get_recorder()
     assert recorder.track_event("x") is recorder.track_load_dataloader_call("train", [[1]]) is None
-    assert (recorder.enabled, recorder.events, recorder.train_dataloader_calls, recorder.count_events("x")) == (False, [], [], 0)
+    assert (recorder.enabled, recorder.events, recorder.train_dataloader_calls, recorder.count_events("x")) == (
+        False,
+        [],
+        [],
+        0,
+    )
 
 
 def test_enabled_only_gates_any_method():
@@ -41,7 +46,13 @@ def test_tracked_values_come_back_decoded(recording):
         recorder.track_event("swap_back", other)
     first, text, broken, long, zero = recorder.events
     assert first.pop("timestamp") == pytest.approx(time.time(), abs=60)
-    assert first == {"event": "swap", "value": {"a": [1, 2.5, None]}, "global_rank": 3, "local_rank": 0, "comment": "new \\udc80teacher"}
+    assert first == {
+        "event": "swap",
+        "value": {"a": [1, 2.5, None]},
+        "global_rank": 3,
+        "local_rank": 0,
+        "comment": "new \\udc80teacher",
+    }
     assert (text["value"], zero["value"], long["value"]) == ("3", 0, "[0, 1, 2, 3, 4, 5, ...]")
     assert "Broken" in broken["value"]
     recorder.events.clear()
@@ -78,7 +89,14 @@ def test_nested_recordings_each_get_their_own_channels():
 
 
 def test_record_undoes_every_patch():
-    owners = [Engine, torch.autograd, torch.optim.Optimizer, torch.optim.lr_scheduler.StepLR, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler]
+    owners = [
+        Engine,
+        torch.autograd,
+        torch.optim.Optimizer,
+        torch.optim.lr_scheduler.StepLR,
+        torch.optim.lr_scheduler.LRScheduler,
+        torch.amp.GradScaler,
+    ]
     hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
 
     def everything():

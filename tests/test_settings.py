@@ -23,7 +23,12 @@ def test_levels(level, names):
 def test_values_as_people_type_them():
     typed = {"": " Yes ", "_MAX_SIZE": "1.5 gb", "_PRINT": "Trace, PROGRESS:20", "_SAVE": " 1, 50 - 52", "_EVERY": " 5"}
     settings = from_variables({f"IGNITE_DEV_DEBUG{name}": value for name, value in typed.items()})
-    assert (settings.enabled, settings.max_size, settings.every, str(settings.save)) == (True, 1_500_000_000, 5, "1,50-52")
+    assert (settings.enabled, settings.max_size, settings.every, str(settings.save)) == (
+        True,
+        1_500_000_000,
+        5,
+        "1,50-52",
+    )
     assert (settings.printing.trace, settings.printing.progress_every) == (True, 20)
 
 
@@ -51,5 +56,16 @@ def test_choosing_handlers(text, chosen):
 
 
 def test_secrets_on_the_command_line_are_masked():
-    given = ["--hf-token", "a", "--API_KEY=b", "db.password=c", "--tokenizer", "bert", "--max_tokens=5", "--use-secret", "--lr", "1"]
+    given = [
+        "--hf-token",
+        "a",
+        "--API_KEY=b",
+        "db.password=c",
+        "--tokenizer",
+        "bert",
+        "--max_tokens=5",
+        "--use-secret",
+        "--lr",
+        "1",
+    ]
     assert mask_arguments(given) == ["--hf-token", "***", "--API_KEY=***", "db.password=***", *given[4:]]

@@ -58,7 +58,8 @@ def main() -> int:
     healthy = [right for (right, _), (*_, case) in zip(results, scripts, strict=True) if not case]
     changed = sum(not same for _, same in results)
     print(
-        f"\nFound {sum(faulty)} of {len(faulty)} faults; {healthy.count(False)} false alarms in {len(healthy)} healthy runs."
+        f"\nFound {sum(faulty)} of {len(faulty)} faults; {healthy.count(False)} false alarms in {len(healthy)} "
+        "healthy runs."
     )
     if not args.no_compare:
         print(f"Recording changed the output or exit status of {changed} of {len(results)} runs.")

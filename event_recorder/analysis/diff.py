@@ -94,7 +94,8 @@ class Difference:
         lines += ["", "Time per call changed most in:"] if self.handler_times else []
         for row in self.handler_times:
             lines.append(
-                f"  {row['handler']} ({row['engine']}, {row['event']}): {duration(row['a_s'])} -> {duration(row['b_s'])}"
+                f"  {row['handler']} ({row['engine']}, {row['event']}): {duration(row['a_s'])} -> "
+                f"{duration(row['b_s'])}"
             )
         return "\n".join(map(printable, lines))
 
@@ -183,7 +184,9 @@ class _Comparison:
     def _describe(self, result: Difference, aspect: _Aspect, pair: Pair, row: dict[str, Any]) -> None:
         columns = ["engine", "iteration", *aspect.labels, *aspect.numbers]
         if pair[0] is not None and pair[1] is not None:
-            columns = [name for name in columns if name == aspect.labels[0] or repr(pair[0][name]) != repr(pair[1][name])]
+            columns = [
+                name for name in columns if name == aspect.labels[0] or repr(pair[0][name]) != repr(pair[1][name])
+            ]
         result.a, result.b = (
             "nothing more" if side is None else ", ".join(f"{name} {side[name]}" for name in columns) for side in pair
         )

@@ -103,7 +103,11 @@ class Graph:
         for node in self.nodes:
             for engine, observed in node.runs.items():
                 if engine in self.engines:
-                    look = {"style": "solid" if observed else "dashed", "lhead": f"cluster_{engine}", "labeldistance": "2.2"}
+                    look = {
+                        "style": "solid" if observed else "dashed",
+                        "lhead": f"cluster_{engine}",
+                        "labeldistance": "2.2",
+                    }
                     dot.edge(ids[node], f"e{engine}_STARTED", taillabel="  runs", constraint="false", **look)
             for (engine, key), observed in node.writes.items():
                 if key == "should_terminate" and engine in self.engines:

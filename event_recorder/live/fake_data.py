@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from event_recorder.observer import Observer
-
 from event_recorder.probes.run import Run
 
 

@@ -47,9 +47,15 @@ class Printer:
             self._seq += 1
             scope = local.lane.scope
             common = {
-                **{"engine": None, "engine_id": None, "engine_run": None, **scope.site.rows[0]},
-                **{"epoch": scope.epoch, "iteration": scope.iteration, "root_iteration": scope.root.iteration},
-                **{"seq": self._seq, "parent_seq": calls[-1][1] if calls else None},
+                "engine": None,
+                "engine_id": None,
+                "engine_run": None,
+                **scope.site.rows[0],
+                "epoch": scope.epoch,
+                "iteration": scope.iteration,
+                "root_iteration": scope.root.iteration,
+                "seq": self._seq,
+                "parent_seq": calls[-1][1] if calls else None,
                 "status": records.STATUSES[op - POINT] if op & 0xF0 == POINT else None,
             }
             if op == OPEN:

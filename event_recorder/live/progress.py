@@ -5,17 +5,17 @@ from datetime import timedelta
 from time import perf_counter
 from typing import Any
 
+import torch
+
 from event_recorder.errors import write_line
 from event_recorder.identity import ByIdentity
 from event_recorder.observer import Observer
+from event_recorder.probes.parameters import optimizers_of
+from event_recorder.probes.run import Run
 from event_recorder.session import Session
 from event_recorder.stream import contained
 from event_recorder.text import MASK, is_secret, printable
 from event_recorder.values import host_number, is_tensor, leaves, state_summary
-
-from event_recorder.probes.run import Run
-import torch
-from event_recorder.probes.parameters import optimizers_of
 
 
 @dataclass

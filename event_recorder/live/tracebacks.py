@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, cast
 
 from event_recorder.frames import PACKAGE, is_machinery, is_users
 from event_recorder.probes.engines import name_of
@@ -137,10 +137,8 @@ def _stand_in(frames: list[FrameType], users: list[FrameType]) -> TracebackType:
     try:
         exec(code, {})
     except Exception as error:
-        assert error.__traceback__ is not None
-        assert error.__traceback__.tb_next is not None
-        return error.__traceback__.tb_next
-    raise AssertionError
+        here: Any = error.__traceback__
+    return cast(TracebackType, here.tb_next)
 
 
 def _whereabouts(frames: list[FrameType], users: list[FrameType]) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from event_recorder import session
 from event_recorder.probes import backlog, epochs
 from event_recorder.probes.data import Fetch, unwrap_iterator, wrap_iterator
-from event_recorder.probes.handlers import Entry, as_filtered, split_arguments
+from event_recorder.probes.handlers import Entry, split_arguments, split_filter
 from event_recorder.probes.registrations import Attachment, introduce
 from event_recorder.probes.run import Run
 from event_recorder.probes.step import run_of, unwrap_step, wrap_step
@@ -58,7 +58,7 @@ class _Call:
         function, args, self.keywords = entry
         self.first, others = split_arguments(run.engine, args)
         self.args = self.first + others
-        self.filtered = as_filtered(function)
+        self.filtered = split_filter(function)
         self.function = function if self.filtered is None else self.filtered.handler
         self.attachment = attachment = _introduce(run, event, entry)
         self.site_id = attachment.site.id if attachment else 0

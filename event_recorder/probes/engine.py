@@ -64,7 +64,7 @@ def _internal_run(original: Original, engine: Engine) -> Any:
         backlog.flush()
     elif outer.watch is not None:
         outer.watch.rebase()  # `run` has reset the counters, which is not the calling handler's doing
-    generator = engine._internal_run_generator
+    generator: Any = engine._internal_run_generator
     with Run(engine, running=True, starting=generator is None or generator.gi_frame is None) as run:
         _begin(run)
         outcome = "raised"

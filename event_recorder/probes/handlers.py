@@ -47,6 +47,29 @@ def unprofiled(function: Any) -> Any:
     return attributes(function).get("_profiler_original", function)
 
 
+def split_filter(function: Any) -> Filtered | None:
+    """As `as_filtered`. A profiler's wrapper is still called whatever the filter says, and is given its answer."""
+    inner = unprofiled(function)
+    filtered = as_filtered(inner)
+    if filtered is None or inner is function:
+        return filtered
+    cell = inner.__closure__[inner.__code__.co_freevars.index("event_filter")]
+
+    def answered(answer: bool, /, *args: Any, **kwargs: Any) -> None:
+        cell.cell_contents = lambda *_: answer
+        try:
+            function(*args, **kwargs)
+        finally:
+            cell.cell_contents = filtered.accepts
+
+    def accepts(engine: Any, counter: int) -> bool:
+        if not (answer := filtered.accepts(engine, counter)):
+            answered(False)
+        return answer
+
+    return filtered._replace(handler=functools.partial(answered, True), accepts=accepts)
+
+
 def users_handler(function: Any) -> Any:
     function = unprofiled(function)
     filtered = as_filtered(function)

@@ -87,7 +87,7 @@ class Models:
 
 
 def subclasses(base: type) -> set[type]:
-    return {base}.union(*(subclasses(kind) for kind in type.__subclasses__(base)))
+    return {base}.union(*map(subclasses, type.__subclasses__(base)))
 
 
 def instances(*bases: type) -> list[Any]:

@@ -20,11 +20,11 @@ from event_recorder.probes.patching import Patches, uncompiled, unseen_by_warnin
 from event_recorder.probes.run import current_run
 from event_recorder.probes.transfer import can_measure, emit
 from event_recorder.stats.host import Floats
-from event_recorder.stats.numbers import Numbers, on_host
+from event_recorder.stats.numbers import Numbers
 from event_recorder.stats.summary import MAX, MEAN, MIN, NONFINITE, NORM, STATISTICS, STD, plain, summarise
 from event_recorder.storage.records import NULL
 from event_recorder.stream import Site, contained, local, stream
-from event_recorder.values import host_number
+from event_recorder.values import host_number, on_host
 
 Original = Callable[..., Any]
 _REQUIRES_GRAD, _HAS_GRAD, _SCALE, _FOUND_INF = range(STATISTICS, STATISTICS + 4)

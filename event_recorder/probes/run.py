@@ -22,6 +22,8 @@ class Run(Scope):
         self.calls: dict[int, Any] = {}
         #: Our wrapper of the process function, while it is in place.
         self.step: Any = None
+        #: By which that wrapper knows itself. Referring to itself would make a cycle that keeps the engine alive.
+        self.step_site: Site | None = None
         self.watch: Watch | None = None
         #: What the probes keep for the length of a run, each under a key of its own.
         self.notes: dict[Any, Any] = {}

@@ -59,7 +59,7 @@ class Watch:
     def leave(self, outer: dict[str, Any] | None) -> None:
         self.owner = outer
         if outer is None:
-            self._snapshots = self._rates = []
+            self._snapshots, self._rates = [], []
 
     def rebase(self) -> None:
         """Forget what has changed since the last look: a nested run has accounted for it."""

@@ -33,7 +33,7 @@ def wrap_step(run: Run) -> None:
 def unwrap_step(engine: Any) -> None:
     step = vars(engine).get("_process_function")
     if (run := run_of(step)) is not None:
-        engine._process_function, run.step = step.__wrapped__, None
+        engine._process_function, run.step, run.step_site = step.__wrapped__, None, None
 
 
 def run_of(step: Any) -> Run | None:
@@ -42,14 +42,14 @@ def run_of(step: Any) -> Run | None:
 
 
 def _recorded(run: Run, function: Callable[[Any, Any], Any], owner: dict[str, Any]) -> Callable[[Any, Any], Any]:
-    site = Site("steps", {"function": owner["handler"]})
+    site = run.step_site = Site("steps", {"function": owner["handler"]})
     modes = Modes(run) if run.channels.keys() - {"events"} else None
     modes = modes if modes and modes.models else None
 
     def step(engine: Any, batch: Any) -> Any:
         __tracebackhide__ = True
         lane = local.lane
-        if run.step is not step:  # the user has kept it, or wrapped it in turn
+        if run.step_site is not site:  # the user has kept it, or wrapped it in turn
             return function(engine, batch)
         if lane.scope is not run:
             return _adopted(run, engine, batch)

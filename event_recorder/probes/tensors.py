@@ -55,7 +55,7 @@ def _note_leaves(run: Run, source: str, found: list[tuple[str, Any]]) -> None:
         None if scalar is not None else _as_tensor(leaf) for (_, leaf), scalar in zip(found, scalars, strict=True)
     ]
     numbers = summarise(tensors, spare_columns=2)
-    described = []
+    described: list[_Leaf] = []
     for row, ((path, leaf), scalar, tensor) in enumerate(zip(found, scalars, tensors, strict=True)):
         if scalar is not None:
             finite = math.isfinite(scalar)

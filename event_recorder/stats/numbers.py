@@ -8,13 +8,7 @@ import torch
 
 from event_recorder.stats.host import Floats
 from event_recorder.storage.records import NULL
-
-#: Tensors of these device types are read at once. Tests empty this set to send CPU tensors the accelerator's way.
-HOST_DEVICES = {"cpu"}
-
-
-def on_host(tensor: torch.Tensor) -> bool:
-    return tensor.device.type in HOST_DEVICES
+from event_recorder.values import on_host
 
 
 class Numbers:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from event_recorder.stats import device, host
 from event_recorder.stats.host import BLOCK, ROW, Floats
-from event_recorder.stats.numbers import Numbers, on_host
+from event_recorder.stats.numbers import Numbers
+from event_recorder.values import on_host
 
 NORM, MIN, MAX, MEAN, STD, NONFINITE = range(6)
 STATISTICS = 6

@@ -45,7 +45,7 @@ class Values:
     def of(cls, kind: Kind, items: Sequence[Any]) -> "Values":
         valid = np.array([item is not None for item in items], bool)
         if kind in _NUMPY:
-            numbers = np.array([0 if item is None else item for item in items], _NUMPY[kind])
+            numbers: NDArray[Any] = np.array([0 if item is None else item for item in items], _NUMPY[kind])
             return cls(numbers.reshape(len(items)), None if valid.all() else valid)
         positions: dict[Any, int] = {}
         keys = [tuple(item or ()) for item in items] if kind == "ints" else [item or "" for item in items]

@@ -56,7 +56,7 @@ class Journal:
         declarations = self._where(records.DECLARE)
         ids, first = np.unique(scan.site[declarations], return_index=True)
         self._declaration = dict(zip(ids.tolist(), declarations[first].tolist(), strict=True))
-        sites = [*scan.objects(declarations[first]), {"table": None, "rows": []}]
+        sites: list[Any] = [*scan.objects(declarations[first]), {"table": None, "rows": []}]
         self.labels: list[dict[str, Any]] = [row for site in sites for row in site["rows"]]
         counts = np.array([len(site["rows"]) for site in sites])
         starts = np.cumsum(counts) - counts
@@ -85,7 +85,7 @@ class Journal:
         is_full = scan.op[changes] == CONTEXT
         self._full = changes[is_full]
         stated = np.vstack([scan.numbers(self._full).reshape(-1, len(COUNTERS)), np.full(len(COUNTERS), records.NULL)])
-        self.engines = [*(self._site_labels.get(site, {}) for site in scan.site[self._full].tolist()), {}]
+        self.engines: list[Any] = [*(self._site_labels.get(site, {}) for site in scan.site[self._full].tolist()), {}]
         self.engine = np.append(np.where(is_full, np.cumsum(is_full) - 1, NONE), NONE)
         self.counters = np.full((len(changes) + 1, len(COUNTERS)), records.NULL)
         self.context = np.full(len(self._index), NONE)

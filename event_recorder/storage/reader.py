@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -24,7 +24,7 @@ from event_recorder.text import nearest, plural
 #: As in `pandas.read_parquet`: `[("iteration", "<", 100)]`, a list of such lists for "or", or a pyarrow expression.
 Filters = Any
 Attempt = int | Literal["latest", "all"]
-Source = Path | pa.Table
+Source: TypeAlias = Path | pa.Table
 
 _FORMAT = ds.ParquetFileFormat(
     default_fragment_scan_options=ds.ParquetFragmentScanOptions(page_checksum_verification=True)

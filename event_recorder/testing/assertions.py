@@ -117,7 +117,8 @@ def assert_gradients_flow(recording: Reader, patterns: Sequence[str]) -> None:
             else "its gradient was None"
         )
         lines.append(
-            f"  {row.parameter}: {why} in all {plural(row.steps, 'step')}, from epoch {row.epoch}, iteration {row.iteration}"
+            f"  {row.parameter}: {why} in all {plural(row.steps, 'step')}, from epoch {row.epoch}, iteration "
+            f"{row.iteration}"
         )
     if lines:
         expected = (

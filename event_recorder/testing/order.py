@@ -44,7 +44,8 @@ def assert_order(recording: Reader, values: Sequence[Any], each: str | None, eng
     if not looked:
         raise failure(
             expected,
-            f"There was nothing to look at: no {each or 'event'} was recorded{' for that engine' * (engine is not None)}.",
+            f"There was nothing to look at: no {each or 'event'} was "
+            f"recorded{' for that engine' * (engine is not None)}.",
         )
 
 

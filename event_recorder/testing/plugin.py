@@ -43,7 +43,9 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     tracebacks, full = sys.modules.get("event_recorder.live.tracebacks"), call.excinfo
     if full is not None and tracebacks is not None and tracebacks.are_short() and not item.config.option.fulltrace:
         with tracebacks.shortened(full.value):
-            call.excinfo = pytest.ExceptionInfo.from_exc_info((full.type, full.value, full.value.__traceback__))
+            call.excinfo = pytest.ExceptionInfo.from_exc_info(
+                (full.type, full.value, full.value.__traceback__ or full.tb)
+            )
             outcome = yield
         call.excinfo = full  # for --pdb
     else:

@@ -126,7 +126,10 @@ def test_custom_events_inside_the_step_and_outside_any_run(recording):
     trainer.run([0])
     trainer.fire_event("ping")
     custom = recording.events.query("event in ('FORWARD', 'ping')")
-    assert rows(custom, "event", "parent_seq", "engine_run") == [("FORWARD", recording.steps.seq[0], 1), ("ping", None, None)]
+    assert rows(custom, "event", "parent_seq", "engine_run") == [
+        ("FORWARD", recording.steps.seq[0], 1),
+        ("ping", None, None),
+    ]
 
 
 def test_dataloader_calls(recording):

@@ -13,7 +13,6 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import event_recorder as er
-from event_recorder.stats import numbers
 from tests.support import classification, network, rows, run_steps, validated_training
 
 X = torch.randn(16, 6, generator=torch.Generator().manual_seed(0))
@@ -23,11 +22,17 @@ def norms(model):
     return [parameter.grad.double().norm().item() for parameter in model.parameters()]
 
 
-@pytest.fixture(params=["host", "deferred", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))])
+@pytest.fixture(
+    params=[
+        "host",
+        "deferred",
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+    ]
+)
 def device(request, monkeypatch):
     """`deferred` sends CPU tensors the way that an accelerator's go."""
     if request.param == "deferred":
-        monkeypatch.setattr(numbers, "HOST_DEVICES", set())
+        monkeypatch.setattr("event_recorder.values.HOST_DEVICES", set())
     return "cuda" if request.param == "cuda" else "cpu"
 
 
@@ -48,7 +53,9 @@ def test_gradients_rates_and_updates_agree_with_an_independent_computation(devic
         optimizer.zero_grad()
 
     recording = run_steps(step, level="all")
-    assert rows(recording.grad_stats, "model", "parameter")[:4] == [("model", name) for name, _ in model.named_parameters()]
+    assert rows(recording.grad_stats, "model", "parameter")[:4] == [
+        ("model", name) for name, _ in model.named_parameters()
+    ]
     assert rows(recording.grad_stats, "norm") == pytest.approx(expected["norm"], rel=1e-5)
     assert rows(recording.grad_stats, "parent_seq") == recording.steps.seq.repeat(4).tolist()
     assert rows(recording.optimizer_steps, "group", "lr") == [(0, 0.1), (1, 0.02)] * 3
@@ -60,7 +67,7 @@ def test_gradients_rates_and_updates_agree_with_an_independent_computation(devic
 def test_numbers_on_a_device_come_back_in_one_transfer_a_step(monkeypatch):
     from event_recorder.probes import transfer
 
-    monkeypatch.setattr(numbers, "HOST_DEVICES", set())
+    monkeypatch.setattr("event_recorder.values.HOST_DEVICES", set())
     copies, start = [], transfer._start_copies
     monkeypatch.setattr(transfer, "_start_copies", lambda matrices: copies.append(1) or start(matrices))
     monkeypatch.setattr(torch.Tensor, "item", lambda self: pytest.fail("this would wait for the device"))
@@ -158,7 +165,10 @@ def test_unusual_parameters(device):
         for optimizer in optimizers:
             optimizer.step()
 
-    found = {row[0]: row[1:] for row in rows(run_steps(step, 1).grad_stats, "parameter", "has_grad", "norm", "max_abs", "mean")}
+    found = {
+        row[0]: row[1:]
+        for row in rows(run_steps(step, 1).grad_stats, "parameter", "has_grad", "norm", "max_abs", "mean")
+    }
     assert found == {
         "half_": (True, 120000, 60000, 60000),
         "complex": (True, pytest.approx(50**0.5), 5, 5),

@@ -42,7 +42,9 @@ def test_one_row_for_each_key_that_really_changed(recording):
 
 def test_a_change_belongs_to_the_innermost_handler_alone(recording):
     validated_training(epochs=3, lr=0.5)
-    assert set(rows(recording.state_changes.query("key != 'output'"), "handler", "key")) == {("Accuracy.completed", "metrics.accuracy")}
+    assert set(rows(recording.state_changes.query("key != 'output'"), "handler", "key")) == {
+        ("Accuracy.completed", "metrics.accuracy")
+    }
 
 
 def test_changes_to_other_engines(recording):

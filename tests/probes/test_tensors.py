@@ -21,7 +21,10 @@ def test_every_leaf_of_a_nested_batch(recording):
     pair = namedtuple("pair", "left right")(np.arange(4, dtype=np.uint16)[::-1], 2.5)
     batch = {"sample": Sample(torch.tensor([[1.0, 3.0]]), "private"), "pair": pair, "rest": [None, stream, True]}
     Engine(idle).run([batch])
-    found = [(path, list(shape), *rest) for path, shape, *rest in rows(recording.tensors, "path", "shape", "dtype", "min", "max", "mean")]
+    found = [
+        (path, list(shape), *rest)
+        for path, shape, *rest in rows(recording.tensors, "path", "shape", "dtype", "min", "max", "mean")
+    ]
     assert found == [
         ("sample.image", [1, 2], "float32", 1, 3, 2),
         ("sample.caption", [7], "str", None, None, None),
@@ -50,7 +53,14 @@ def test_hostile_batches_are_bounded(recording):
     cycle.append(cycle)
     for _ in range(2000):
         deep = [deep]
-    odd = [torch.empty(2, device="meta"), torch.empty(0), torch.eye(2).to_sparse(), 10**400, np.array(["a"]), float("nan")]
+    odd = [
+        torch.empty(2, device="meta"),
+        torch.empty(0),
+        torch.eye(2).to_sparse(),
+        10**400,
+        np.array(["a"]),
+        float("nan"),
+    ]
     Engine(lambda engine, batch: batch).run([cycle, deep, list(range(100_000)), Hostile(), odd])
     assert recording.tensors.query("source == 'batch'").groupby("iteration").size().tolist() == [1, 1, 64, 1, 6]
 
@@ -82,7 +92,10 @@ def test_outputs_graphs_are_counted_while_they_live(recording, keep, alive):
 
 def test_metrics_memory_and_modes(recording):
     validated_training(epochs=2)
-    assert rows(recording.metrics, "engine", "name", "root_epoch") == [("evaluator", "accuracy", 1), ("evaluator", "accuracy", 2)]
+    assert rows(recording.metrics, "engine", "name", "root_epoch") == [
+        ("evaluator", "accuracy", 1),
+        ("evaluator", "accuracy", 2),
+    ]
     assert (recording.memory.peak_rss_bytes > 50e6).all()
     assert rows(recording.modes, "engine", "training") == [("trainer", True), ("evaluator", False)] * 2
 

@@ -20,9 +20,29 @@ EVENTS = [
     Events.EPOCH_COMPLETED,
     Events.COMPLETED,
 ]
-FILTERS = [None, {"every": 2}, {"every": 3}, {"once": 2}, {"after": 1, "before": 5}, {"event_filter": lambda e, n: n % 4 == 1}]
-ACTIONS = ["nothing", "terminate", "terminate_epoch", "interrupt", "remove_itself", "attach", "fire", "raise", "set_data"]
-HANDLERS = st.lists(st.tuples(st.sampled_from(EVENTS), st.sampled_from(FILTERS), st.sampled_from(ACTIONS), st.integers(1, 6)), max_size=6)
+FILTERS = [
+    None,
+    {"every": 2},
+    {"every": 3},
+    {"once": 2},
+    {"after": 1, "before": 5},
+    {"event_filter": lambda e, n: n % 4 == 1},
+]
+ACTIONS = [
+    "nothing",
+    "terminate",
+    "terminate_epoch",
+    "interrupt",
+    "remove_itself",
+    "attach",
+    "fire",
+    "raise",
+    "set_data",
+]
+HANDLERS = st.lists(
+    st.tuples(st.sampled_from(EVENTS), st.sampled_from(FILTERS), st.sampled_from(ACTIONS), st.integers(1, 6)),
+    max_size=6,
+)
 
 
 class Unsized:

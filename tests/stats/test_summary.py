@@ -5,7 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from event_recorder.stats import numbers
 from event_recorder.stats.summary import summarise
 
 
@@ -13,7 +12,14 @@ def reference(tensor):
     values = tensor.double().flatten()
     scale = values.abs().max().item() or 1
     unit = values / scale
-    return [unit.norm().item() * scale, values.min().item(), values.max().item(), unit.mean().item() * scale, unit.std(correction=0).item() * scale, 0]
+    return [
+        unit.norm().item() * scale,
+        values.min().item(),
+        values.max().item(),
+        unit.mean().item() * scale,
+        unit.std(correction=0).item() * scale,
+        0,
+    ]
 
 
 def assert_right(tensors):
@@ -40,10 +46,19 @@ def test_statistics_agree_with_float64(plans):
 
 @pytest.mark.parametrize("host", [{"cpu"}, set()])
 def test_large_strided_and_integer_tensors(monkeypatch, host):
-    monkeypatch.setattr(numbers, "HOST_DEVICES", host)
+    monkeypatch.setattr("event_recorder.values.HOST_DEVICES", host)
     torch.manual_seed(0)
     images = torch.randn(8, 3, 40, 40).contiguous(memory_format=torch.channels_last)
-    assert_right([torch.rand(10_000_000), images, images[::2, :, 3], torch.arange(5), torch.tensor([True, False]), torch.full((9,), 6e4).half()])
+    assert_right(
+        [
+            torch.rand(10_000_000),
+            images,
+            images[::2, :, 3],
+            torch.arange(5),
+            torch.tensor([True, False]),
+            torch.full((9,), 6e4).half(),
+        ]
+    )
 
 
 def test_doubles_too_large_to_square():
@@ -53,7 +68,7 @@ def test_doubles_too_large_to_square():
 @pytest.mark.parametrize("host", [{"cpu"}, set()])
 @pytest.mark.parametrize("size", [4, 200_000])
 def test_non_finite_values_are_counted_and_spread(monkeypatch, host, size):
-    monkeypatch.setattr(numbers, "HOST_DEVICES", host)
+    monkeypatch.setattr("event_recorder.values.HOST_DEVICES", host)
     nan, inf = torch.ones(size), torch.ones(size)
     nan[-1], nan[0], inf[1] = math.nan, math.inf, -math.inf
     first, second = summarise([nan, inf]).result()

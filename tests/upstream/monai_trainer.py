@@ -1,4 +1,4 @@
-"""A MONAI SupervisedTrainer with validation. It prints its weights' sum, and checks its own recording if there is one."""
+"""A MONAI SupervisedTrainer with validation. It prints its weights, and checks its recording if there is one."""
 
 import os
 

@@ -17,7 +17,10 @@ from event_recorder.text import plural
     "data-exhausted",
     needs="events",
     explains="handler-never-fires early-stopping-misfire scheduler-wrong-cadence",
-    hint="Give run() something that can be iterated again, such as a DataLoader or a list, not an iterator or a generator.",
+    hint=(
+        "Give run() something that can be iterated again, such as a DataLoader or a list, not an iterator or a "
+        "generator."
+    ),
 )
 def data_exhausted(evidence: Evidence) -> Iterator[Sign]:
     chosen = (pc.field("call") == "iter") | (pc.field("status") == "exhausted")
@@ -32,7 +35,10 @@ def data_exhausted(evidence: Evidence) -> Iterator[Sign]:
                 empty.assign(root_iteration=empty.root_iteration.where(empty.parent_seq.notna(), empty.global_step))
             )
             epochs = plural(len(empty.drop_duplicates([*RUN, "epoch"])), "epoch")
-            message = f"After {plural(row.global_step, 'iteration')} of its run {row.engine_run}, {row.engine}'s data gave nothing when started again; {epochs} ended early or were empty."
+            message = (
+                f"After {plural(row.global_step, 'iteration')} of its run {row.engine_run}, {row.engine}'s data gave "
+                f"nothing when started again; {epochs} ended early or were empty."
+            )
             yield Sign("error", row.engine, row, message, evidence.run_location(engine_id))
 
 
@@ -54,7 +60,10 @@ def stale_epoch_length(evidence: Evidence) -> Iterator[Sign]:
                 load.old, load.length
             ):
                 at = pd.Series({"engine": load.engine, "iteration": load.global_step + 1})
-                message = f"{load.engine} got new data of {plural(load.length, 'batch')}, but its epochs stayed {load.old:.0f} iterations long, the length of the old data."
+                message = (
+                    f"{load.engine} got new data of {plural(load.length, 'batch')}, but its epochs stayed "
+                    f"{load.old:.0f} iterations long, the length of the old data."
+                )
                 caller = evidence.table(
                     "handlers", ["location"], among("seq", [load.parent_seq] if pd.notna(load.parent_seq) else [])
                 )
@@ -76,7 +85,10 @@ def training_batches(evidence: Evidence) -> pd.DataFrame:
 @check(
     "repeated-batches",
     needs="data optim",
-    hint="Make the iterator once and keep drawing from it. With workers, give each its own share of the data and its own seed.",
+    hint=(
+        "Make the iterator once and keep drawing from it. With workers, give each its own share of the data and its "
+        "own seed."
+    ),
 )
 def repeated_batches(evidence: Evidence) -> Iterator[Sign]:
     if (evidence.optimizer_steps.optimizer == "LBFGS").any():
@@ -88,7 +100,10 @@ def repeated_batches(evidence: Evidence) -> Iterator[Sign]:
         engine, location = first(batches).engine, evidence.run_location(engine_id)
         again = batches.signature == batches.signature.shift()
         if again.mean() >= 0.45:
-            message = f"{again.sum()} of {engine}'s {len(batches)} batches equal the one before; only {batches.signature.nunique()} are different."
+            message = (
+                f"{again.sum()} of {engine}'s {len(batches)} batches equal the one before; only "
+                f"{batches.signature.nunique()} are different."
+            )
             yield Sign("error", engine, first(batches[again]), message, location)
             continue
         epochs = batches.groupby("epoch").signature.agg(tuple)

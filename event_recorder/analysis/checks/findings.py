@@ -32,7 +32,14 @@ class Finding:
         place = [self.engine, self.iteration is not None and f"iteration {self.iteration}", self.location]
         lines = [f"{self.severity}: {self.kind}: {self.subject}", "  " + ", ".join(str(part) for part in place if part)]
         for text in (self.message, f"Fix: {self.hint}"):
-            lines += textwrap.wrap(printable(text), 110, initial_indent="  ", subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+            lines += textwrap.wrap(
+                printable(text),
+                110,
+                initial_indent="  ",
+                subsequent_indent="  ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
         return "\n".join(printable(line) for line in lines if line.strip())
 
 

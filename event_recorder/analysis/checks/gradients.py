@@ -43,7 +43,10 @@ def missing_zero_grad(evidence: Evidence) -> Iterator[Sign]:
     for optimizer_id, found in stale.items():
         rows, (_, count, total) = pd.concat([at for at, *_ in found]), found[0]
         names = listing(evidence.names(rows))
-        message = f"After {count} of {first(rows).optimizer}'s {total} steps, {names} kept the old gradient, and the next backward pass added to it."
+        message = (
+            f"After {count} of {first(rows).optimizer}'s {total} steps, {names} kept the old gradient, and the next "
+            "backward pass added to it."
+        )
         yield Sign("error", names, first(rows), message, evidence.optimizer_location(optimizer_id))
 
 
@@ -51,7 +54,9 @@ def missing_zero_grad(evidence: Evidence) -> Iterator[Sign]:
     "gradients-discarded",
     needs="optim grads",
     explains="dead-relu",
-    hint="Clear gradients right after the optimizer's step, not between a backward pass and the step that should use it.",
+    hint=(
+        "Clear gradients right after the optimizer's step, not between a backward pass and the step that should use it."
+    ),
 )
 def gradients_discarded(evidence: Evidence) -> Iterator[Sign]:
     fates, emptied = [], []
@@ -73,7 +78,10 @@ def gradients_discarded(evidence: Evidence) -> Iterator[Sign]:
         if wasted.step.nunique() >= max(2, len(seqs) / 2):
             emptied.append((first(wasted), wasted.step.nunique(), len(seqs)))
     for row, count, total in emptied:
-        message = f"In {count} of {total} steps, backward had filled {row.parameter}'s gradient but it was empty again when {row.optimizer} stepped."
+        message = (
+            f"In {count} of {total} steps, backward had filled {row.parameter}'s gradient but it was empty again when "
+            f"{row.optimizer} stepped."
+        )
         yield Sign("error", row.optimizer, row, message, evidence.optimizer_location(row.optimizer_id))
     if fates and not emptied:
         # Part of an iteration's gradients may go on purpose, as in a GAN; all of them going is a loss of data.
@@ -83,7 +91,10 @@ def gradients_discarded(evidence: Evidence) -> Iterator[Sign]:
             count, total = len(rows[lost].drop_duplicates(ITERATION)), len(rows.drop_duplicates(ITERATION))
             if count >= max(3, total / 4):
                 row = first(rows[lost])
-                message = f"The gradients of {count} of {total} iterations were cleared before any step of {row.optimizer} used them."
+                message = (
+                    f"The gradients of {count} of {total} iterations were cleared before any step of {row.optimizer} "
+                    "used them."
+                )
                 yield Sign("error", row.optimizer, row, message, evidence.optimizer_location(row.optimizer_id))
 
 
@@ -102,13 +113,19 @@ def missing_optimizer_step(evidence: Evidence) -> Iterator[Sign]:
     for optimizer_id, rows in idle.groupby("optimizer_id"):
         row, calls = first(rows), evidence.backward_calls.get(first(rows).engine_id, 0)
         if calls >= 4 and (calls >= 256 or "unfinished" not in evidence.outcomes):  # it may be accumulating
-            message = f"{row.optimizer} never stepped in {calls} backward passes, so {listing(evidence.names(rows))} did not change."
+            message = (
+                f"{row.optimizer} never stepped in {calls} backward passes, so {listing(evidence.names(rows))} did "
+                "not change."
+            )
             yield Sign("error", row.optimizer, row, message, evidence.optimizer_location(optimizer_id))
     for rows, seqs in _watched(evidence):
         after = rows[(rows.step == len(seqs)) & rows.written]
         if seqs[-1] == steps.seq.max() and len(after) >= max(16, 4 * (len(rows) - len(after))):
             row = first(after)
-            message = f"{row.optimizer} took {plural(len(seqs), 'step')}, and then none in {len(after)} further backward passes."
+            message = (
+                f"{row.optimizer} took {plural(len(seqs), 'step')}, and then none in {len(after)} further backward "
+                "passes."
+            )
             yield Sign("error", row.optimizer, row, message, evidence.optimizer_location(row.optimizer_id))
 
 
@@ -124,7 +141,10 @@ def _unheld(evidence: Evidence) -> pd.DataFrame:
 @check(
     "parameter-not-in-optimizer",
     needs="optim",
-    hint="Build the optimizer after the model is complete and give it these parameters, or freeze them with requires_grad_(False).",
+    hint=(
+        "Build the optimizer after the model is complete and give it these parameters, or freeze them with "
+        "requires_grad_(False)."
+    ),
 )
 def parameter_not_in_optimizer(evidence: Evidence) -> Iterator[Sign]:
     for _, rows in _unheld(evidence).groupby("model"):
@@ -134,7 +154,10 @@ def parameter_not_in_optimizer(evidence: Evidence) -> Iterator[Sign]:
         names, hint = evidence.names(rows), None
         if not rows.registered.fillna(True).all():
             hint = "These layers sit in a plain list or dict; use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
-        message = f"{plural(len(names), 'parameter')} got gradients but never changed, as no optimizer holds them: {listing(names, 8)}."
+        message = (
+            f"{plural(len(names), 'parameter')} got gradients but never changed, as no optimizer holds them: "
+            f"{listing(names, 8)}."
+        )
         location = next(iter(evidence.parameters.location.dropna()), None)
         yield Sign(
             "error" if hint else "warning" if len(learning) else "note",
@@ -149,7 +172,10 @@ def parameter_not_in_optimizer(evidence: Evidence) -> Iterator[Sign]:
 @check(
     "detached-graph",
     needs="optim grads",
-    hint="Look for detach(), item(), .data, torch.tensor(...), no_grad or a trip through numpy on their way to the loss. If they are unused, remove or freeze them.",
+    hint=(
+        "Look for detach(), item(), .data, torch.tensor(...), no_grad or a trip through numpy on their way to the "
+        "loss. If they are unused, remove or freeze them."
+    ),
 )
 def detached_graph(evidence: Evidence) -> Iterator[Sign]:
     parameters, gradients = evidence.parameters, evidence.gradients
@@ -162,7 +188,10 @@ def detached_graph(evidence: Evidence) -> Iterator[Sign]:
     resting = set(_keys(parameters)) - set(_keys(parameters[parameters.training.fillna(True).to_numpy(bool)]))
     for _, rows in cut.groupby("model"):
         names, row = evidence.names(rows), first(rows)
-        message = f"The loss does not depend on {plural(len(names), 'trainable parameter')}, which had no gradient in {row.trainable} steps: {listing(names, 8)}."
+        message = (
+            f"The loss does not depend on {plural(len(names), 'trainable parameter')}, which had no gradient in "
+            f"{row.trainable} steps: {listing(names, 8)}."
+        )
         severity = "note" if _keys(rows).isin(resting).all() else "warning"
         yield Sign(severity, listing(names), row, message, evidence.optimizer_location(row.optimizer_id))  # type: ignore[arg-type]
 
@@ -170,7 +199,10 @@ def detached_graph(evidence: Evidence) -> Iterator[Sign]:
 @check(
     "dead-relu",
     needs="optim grads",
-    hint="Lower the learning rate, check the initialisation and biases, or use LeakyReLU, GELU or Softplus. An output layer rarely wants a ReLU.",
+    hint=(
+        "Lower the learning rate, check the initialisation and biases, or use LeakyReLU, GELU or Softplus. An output "
+        "layer rarely wants a ReLU."
+    ),
 )
 def dead_relu(evidence: Evidence) -> Iterator[Sign]:
     looks = evidence.parameters.dropna(subset="in_graph").drop_duplicates(PARAMETER, keep="last")

@@ -92,7 +92,8 @@ def handler_order(evidence: Evidence) -> Iterator[Sign]:
                 }
                 message = (
                     f"On {call.event}, {call.handler} reads {change.target_engine}.state.{key} before {writer.handler} "
-                    f"({short_location(str(writer.location))}) sets it to {change.after_text}, so it sees the value from the time before, or none."
+                    f"({short_location(str(writer.location))}) sets it to {change.after_text}, so it sees the "
+                    "value from the time before, or none."
                 )
                 yield Sign(
                     "error" if by_name else "note" if fresh else "warning", call.handler, call, message, call.location
@@ -125,14 +126,19 @@ def duplicate_handler(evidence: Evidence) -> Iterator[Sign]:
         repeats = calls.groupby("parent_seq").seq.transform("size")
         if len(calls) and repeats.max() >= (2 if len(twins) else 3):
             places = listing(short_location(place) for place in group.location)
-            message = f"{handler} runs up to {repeats.max()} times for one {event}: it was attached {len(group)} times, at {places}."
+            message = (
+                f"{handler} runs up to {repeats.max()} times for one {event}: it was attached {len(group)} times, at "
+                f"{places}."
+            )
             yield Sign("error", handler, first(calls[repeats > 1]), message, first(suspects).location)
 
 
 @check(
     "handler-never-fires",
     needs="events",
-    hint="Check its engine, event and filter. An evaluator's counters start again in each run, so filter on the trainer.",
+    hint=(
+        "Check its engine, event and filter. An evaluator's counters start again in each run, so filter on the trainer."
+    ),
 )
 def handler_never_fires(evidence: Evidence) -> Iterator[Sign]:
     if (

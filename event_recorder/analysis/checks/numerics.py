@@ -38,7 +38,10 @@ def _series(values: Any) -> str:
     "non-finite",
     needs="data output grads",
     explains="amp-steps-skipped dead-relu early-stopping-misfire rank-divergence handler-never-fires",
-    hint="Record with IGNITE_DEV_DEBUG_SAVE=nonfinite and rerun that step alone, or set IGNITE_DEV_DEBUG_ANOMALY to its iteration.",
+    hint=(
+        "Record with IGNITE_DEV_DEBUG_SAVE=nonfinite and rerun that step alone, or set IGNITE_DEV_DEBUG_ANOMALY to "
+        "its iteration."
+    ),
 )
 def non_finite(evidence: Evidence) -> Iterator[Sign]:
     """Only a loss, gradient or metric raises the alarm: batches and logits may hold NaN and -inf as masks."""
@@ -81,7 +84,10 @@ def non_finite(evidence: Evidence) -> Iterator[Sign]:
         message = (
             f"The data is to blame: {_leaf('batch', row)} came with {row.nonfinite} NaN or infinite values.{lead_up}"
         )
-        hint = f"Look for a division by zero or missing values in preprocessing; IGNITE_DEV_DEBUG_SAVE={row.iteration} saves the batch."
+        hint = (
+            f"Look for a division by zero or missing values in preprocessing; IGNITE_DEV_DEBUG_SAVE={row.iteration} "
+            "saves the batch."
+        )
         yield Sign("error", _leaf("batch", row), row, message, evidence.run_location(row.engine_id), hint)
     elif len(results):
         row = first(results)
@@ -89,7 +95,7 @@ def non_finite(evidence: Evidence) -> Iterator[Sign]:
         yield Sign("error", _leaf("output", row), row, message)
     elif is_metric:
         severity = "warning" if "loss" in alarm.name.lower() else "note"
-        yield Sign(severity, f"metrics.{alarm.name}", alarm, f"The metric {alarm.name} is NaN or infinite.")  # type: ignore[arg-type]
+        yield Sign(severity, f"metrics.{alarm.name}", alarm, (f"The metric {alarm.name} is NaN or infinite."))  # type: ignore[arg-type]
     else:
         names = evidence.names(gradients[gradients.timestamp == alarm.timestamp])
         subject = next((name for name in reversed(names) if not name.endswith("bias")), names[-1])
@@ -140,7 +146,10 @@ def exploding_gradients(evidence: Evidence) -> Iterator[Sign]:
             "grad_stats", ["timestamp", *PARAMETER, "norm"], [("seq", ">=", at_peak), ("seq", "<", at_peak + 10_000)]
         )
         name = evidence.names(peak[peak.timestamp == peak.timestamp.iloc[0]].nlargest(1, "norm"))[0]
-        message = f"The total gradient norm went from {usual:.3g} to {norms.max():.3g} in {len(norms)} steps and did not come back. It is largest in {name}."
+        message = (
+            f"The total gradient norm went from {usual:.3g} to {norms.max():.3g} in {len(norms)} steps and did not "
+            f"come back. It is largest in {name}."
+        )
         yield Sign("error", name, row, message, evidence.optimizer_location(optimizer_id))
 
 
@@ -154,7 +163,10 @@ def _loss_has_risen(evidence: Evidence, row: Any) -> bool:
     "amp-steps-skipped",
     needs="optim",
     explains="scheduler-no-effect",
-    hint="Make one GradScaler for the whole run and call update() after each step; if the scale collapses, compute the loss in float32 or use bfloat16.",
+    hint=(
+        "Make one GradScaler for the whole run and call update() after each step; if the scale collapses, compute "
+        "the loss in float32 or use bfloat16."
+    ),
 )
 def amp_steps_skipped(evidence: Evidence) -> Iterator[Sign]:
     for optimizer_id, steps in evidence.optimizer_steps.dropna(subset=["scale", "skipped"]).groupby("optimizer_id"):

@@ -46,7 +46,10 @@ def _weights(evidence: Evidence) -> pd.DataFrame:
     "rank-divergence",
     needs="optim grads",
     across_ranks=True,
-    hint="Wrap the model in DistributedDataParallel and call the wrapper, not its .module; step and schedule alike on every rank.",
+    hint=(
+        "Wrap the model in DistributedDataParallel and call the wrapper, not its .module; step and schedule alike on "
+        "every rank."
+    ),
 )
 def rank_divergence(job: list[Evidence]) -> Iterator[Sign]:
     reference, found = _weights(job[0]), []
@@ -63,11 +66,17 @@ def rank_divergence(job: list[Evidence]) -> Iterator[Sign]:
             other.gradient_norms, on=["engine", "engine_run", "iteration", "optimizer_id"]
         )
         apart = norms[~np.isclose(floats(norms.norm_x), floats(norms.norm_y), 1e-6, 0, equal_nan=True)]
-        message = f"The weights of {_ranks([e for e, _ in found])} differ from those of {_ranks(job[:1])}: {listing(job[0].names(rows))}."
+        message = (
+            f"The weights of {_ranks([e for e, _ in found])} differ from those of {_ranks(job[:1])}: "
+            f"{listing(job[0].names(rows))}."
+        )
         at = first(rows)
         if len(apart):
             at = min(at, row := first(apart), key=lambda each: each.iteration)
-            message += f" Their gradients are not averaged: the norms at iteration {row.iteration} are {row.norm_x:.4g} and {row.norm_y:.4g}."
+            message += (
+                f" Their gradients are not averaged: the norms at iteration {row.iteration} are {row.norm_x:.4g} and "
+                f"{row.norm_y:.4g}."
+            )
         yield Sign("error", _ranks([e for e, _ in found]), at, message)
 
 
@@ -113,13 +122,19 @@ def _went_past(evidence: Evidence, call: Any) -> bool:
     needs="events",
     across_ranks=True,
     explains="handler-never-fires rank-divergence",
-    hint="Run it on every rank, and keep only the printing or saving to rank 0. Ignite's metrics reduce across all ranks.",
+    hint=(
+        "Run it on every rank, and keep only the printing or saving to rank 0. Ignite's metrics reduce across all "
+        "ranks."
+    ),
 )
 def rank_only_collective(job: list[Evidence]) -> Iterator[Sign]:
     stuck = [(evidence, call) for evidence in job if (call := _stuck_handler(evidence)) is not None]
     for evidence, call in sorted(stuck, key=lambda pair: pair[1].root_iteration):
         if absent := [other for other in job if other is not evidence and _went_past(other, call)]:
             how = "failed" if call.status == "raised" else "is stuck"
-            message = f"On {call.event}, {_ranks([evidence])} {how} in a collective inside {call.handler}, which {_ranks(absent)} did not join."
+            message = (
+                f"On {call.event}, {_ranks([evidence])} {how} in a collective inside {call.handler}, which "
+                f"{_ranks(absent)} did not join."
+            )
             yield Sign("error", call.handler, call, message, call.location)
             return

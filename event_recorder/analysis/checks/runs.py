@@ -43,7 +43,7 @@ def early_stopping_misfire(evidence: Evidence) -> Iterator[Sign]:
         if len(window) < 2 or not (settings or re.search("early|patien", stop.handler, re.IGNORECASE)):
             continue
         at = pd.Series({"engine": stop.target_engine, "iteration": stop.root_iteration})
-        found = None
+        found: tuple[str, str | None] | None = None
         if settings and window.root_iteration.duplicated().any():
             found = (
                 f"it was called {window.root_iteration.value_counts().max()} times with no training in between, so it "
@@ -117,7 +117,10 @@ def resume_restarts(evidence: Evidence) -> Iterator[Sign]:
         later = starts[(starts.engine_id == restore.restored_id) & (starts.seq > restore.seq)]
         if len(later) and first(later).iteration == 0 and pd.isna(restore.engine_run):
             row = first(later.assign(root_iteration=1))
-            message = f"{row.engine} was restored to iteration {restore.progress}, but that already met max_epochs={row.max_epochs}, so run() began again from iteration 0."
+            message = (
+                f"{row.engine} was restored to iteration {restore.progress}, but that already met "
+                f"max_epochs={row.max_epochs}, so run() began again from iteration 0."
+            )
             yield Sign("error", row.engine, row, message, row.location)
     for restore in restores[restores.restored != "engine"].itertuples() if engines.empty else ():
         steps = evidence.optimizer_steps
@@ -130,7 +133,10 @@ def resume_restarts(evidence: Evidence) -> Iterator[Sign]:
         ).any()
         if len(steps) and not used_before and first(steps).epoch == 1:
             row = first(steps)
-            message = f"{restore.restored} was restored with its history, but {row.engine} was not and began at epoch 1, so schedules, filters and checkpoint names start over."
+            message = (
+                f"{restore.restored} was restored with its history, but {row.engine} was not and began at epoch 1, so "
+                "schedules, filters and checkpoint names start over."
+            )
             yield Sign(
                 "warning",
                 row.engine,

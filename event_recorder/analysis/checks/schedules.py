@@ -61,16 +61,22 @@ def scheduler_wrong_cadence(evidence: Evidence) -> Iterator[Sign]:
         if steps.empty:
             continue
         epochs = _epochs(steps)
-        planned = getattr(evidence.start_of(first(steps).engine_id), "max_epochs", None)
+        planned: Any = getattr(evidence.start_of(first(steps).engine_id), "max_epochs", None)
         planned = max(epochs, 0 if pd.isna(planned) else planned)
         per_epoch = len(steps) / epochs
         if len(calls) >= max(len(steps) / 2, 3 * epochs):
             problem = _too_fast(floats(calls["after"]), row.before, horizon, planned, len(calls) / epochs)
             if problem is not None:
-                message = f"{row.scheduler} is stepped every iteration ({len(calls)} times in {plural(epochs, 'epoch')}): {problem[1]}."
+                message = (
+                    f"{row.scheduler} is stepped every iteration ({len(calls)} times in {plural(epochs, 'epoch')}): "
+                    f"{problem[1]}."
+                )
                 yield Sign("error", row.scheduler, first(calls.iloc[problem[0] :]), message, _location(evidence, row))
         elif len(calls) <= epochs + 1 and horizon and per_epoch >= 4 and 0.9 <= horizon / (planned * per_epoch) <= 1.1:
-            message = f"{row.scheduler} was planned for {horizon} calls, the run's number of iterations, but is stepped once an epoch ({len(calls)} times)."
+            message = (
+                f"{row.scheduler} was planned for {horizon} calls, the run's number of iterations, but is stepped "
+                f"once an epoch ({len(calls)} times)."
+            )
             yield Sign(
                 "error", row.scheduler, row, message, _location(evidence, row), "Step the scheduler every iteration."
             )
@@ -87,7 +93,10 @@ def _too_fast(rates: Any, initial: float, horizon: int | None, epochs: int, per_
         below = np.flatnonzero(highest_to_come < share * peak)
         if len(below) and below[0] < early * epochs * per_epoch:
             falls = np.flatnonzero(rates[: below[0] + 1] < np.maximum.accumulate(np.maximum(rates, 0))[: below[0] + 1])
-            text = f"the rate fell from {peak:.3g} to {rates[below[0]]:.3g} within {below[0] + 1} calls and ended at {rates[-1]:.3g}"
+            text = (
+                f"the rate fell from {peak:.3g} to {rates[below[0]]:.3g} within {below[0] + 1} calls and ended at "
+                f"{rates[-1]:.3g}"
+            )
             return int(falls[0]) if len(falls) else 0, text
     if (
         horizon
@@ -98,7 +107,8 @@ def _too_fast(rates: Any, initial: float, horizon: int | None, epochs: int, per_
     ):
         return (
             0,
-            f"its schedule is {horizon} calls long, which fits {epochs} epochs, and was over after {horizon} iterations",
+            f"its schedule is {horizon} calls long, which fits {epochs} epochs, and was over after {horizon} "
+            "iterations",
         )
     return None
 
@@ -116,10 +126,16 @@ def scheduler_no_effect(evidence: Evidence) -> Iterator[Sign]:
         used = steps[(steps.optimizer_id == row.optimizer_id) & (steps.seq > row.seq)]
         ignored = own[(own.seq < used.seq.max()) & (own["after"] != used.lr.iloc[0])] if len(used) else own.head(0)
         if row.optimizer_id not in steps.optimizer_id.to_numpy():
-            message = f"{row.scheduler} changes the rate of a {row.optimizer} that never steps, while {first(steps).optimizer} trains at {steps.lr.iloc[-1]:.3g}."
+            message = (
+                f"{row.scheduler} changes the rate of a {row.optimizer} that never steps, while "
+                f"{first(steps).optimizer} trains at {steps.lr.iloc[-1]:.3g}."
+            )
             yield Sign("error", row.scheduler, row, message, _location(evidence, row))
         elif row.group == 0 and used.lr.nunique() == 1 and len(ignored) >= max(2, len(own) / 2):
-            message = f"{row.scheduler} set other rates {len(ignored)} times, but every step of {row.optimizer} used {used.lr.iloc[0]:.3g}: something sets it back."
+            message = (
+                f"{row.scheduler} set other rates {len(ignored)} times, but every step of {row.optimizer} used "
+                f"{used.lr.iloc[0]:.3g}: something sets it back."
+            )
             yield Sign("error", row.scheduler, first(ignored), message, _location(evidence, row))
 
     # The last to be made, as the others are parts of it or have been replaced.
@@ -135,5 +151,8 @@ def scheduler_no_effect(evidence: Evidence) -> Iterator[Sign]:
         during = calls[(calls.optimizer_id == made.optimizer_id) & calls.seq.between(used.seq.min(), used.seq.max())]
         stalled = used.lr.iloc[0] == 0
         if during.empty and (stalled or _epochs(used) >= 2):
-            message = f"{made.scheduler} was not stepped while {made.optimizer} took {len(used)} steps, all at a rate of {used.lr.iloc[0]:.3g}."
+            message = (
+                f"{made.scheduler} was not stepped while {made.optimizer} took {len(used)} steps, all at a rate of "
+                f"{used.lr.iloc[0]:.3g}."
+            )
             yield Sign("error" if stalled else "warning", made.scheduler, first(used), message, made.location)

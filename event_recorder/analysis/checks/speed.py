@@ -19,7 +19,10 @@ _TOTAL_S, _EACH_S = 0.4, 0.004
 @check(
     "slow-data",
     needs="events",
-    hint="Load with workers (num_workers, persistent_workers), cache what is read again, or preprocess ahead. IGNITE_DEV_DEBUG_FAKE_DATA=1 shows what there is to gain.",
+    hint=(
+        "Load with workers (num_workers, persistent_workers), cache what is read again, or preprocess ahead. "
+        "IGNITE_DEV_DEBUG_FAKE_DATA=1 shows what there is to gain."
+    ),
 )
 def slow_data(evidence: Evidence) -> Iterator[Sign]:
     for engine_id, epochs in evidence.epochs.groupby("engine_id"):
@@ -55,7 +58,10 @@ def slow_handler(evidence: Evidence) -> Iterator[Sign]:
     for row in slow.itertuples():
         if _trains(evidence, row.handler_id):
             continue
-        message = f"{row.handler} on {row.event} takes {row.self_s / wall:.0%} of {duration(wall)}: {duration(row.median_s)} a call, {row.calls} times."
+        message = (
+            f"{row.handler} on {row.event} takes {row.self_s / wall:.0%} of {duration(wall)}: "
+            f"{duration(row.median_s)} a call, {row.calls} times."
+        )
         each_iteration = row.event in ITERATION_EVENTS
         matters = each_iteration or row.self_s >= _EPOCH_SHARE * wall  # a validation loop may well take long
         if each_iteration and _uses_accelerator(evidence):

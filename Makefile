@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.installed
+
+.PHONY: demo test lint benchmark kills upstream faults
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+demo: $(READY)  ## Record the example and show the recording
+	IGNITE_DEV_DEBUG=1 $(BIN)/python analysis/examples/train.py
+	$(BIN)/event-recorder show
+
+test: $(READY)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(READY)  ## Every figure in docs/performance.md. ONLY="dispatch models" runs some
+	$(BIN)/python analysis/benchmarks/run.py $(ONLY)
+
+kills: $(READY)  ## Kill a training process at 500 random moments
+	$(BIN)/pytest tests/storage/test_kills.py --kills 500
+
+upstream: $(READY)  ## Ignite's own tests and examples and a MONAI trainer, recorded and not
+	$(BIN)/python tests/upstream/run.py
+
+faults: $(READY)  ## Score `check` on a folder of faulty and healthy scripts
+	$(BIN)/python analysis/benchmarks/faults.py $(or $(FAULTS),../shared/training_faults)

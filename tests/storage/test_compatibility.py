@@ -1,0 +1,51 @@
+"""Every release opens the recordings in tests/data, whole. Add to them; never make them anew."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+import event_recorder as er
+from tests.support import rows
+
+DATA = Path(__file__).parent.parent / "data"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["format1-finished", "format1-killed"])
+def test_a_released_format_opens_whole(name, tmp_path, cli):
+    expected = json.loads((DATA / f"{name}.json").read_text())
+    run = shutil.copytree(DATA / name, tmp_path / name)
+    for _ in ("as it was left", "compacted"):
+        recording = er.load(run)
+        for table, stored in expected.items():
+            found = recording.arrow(table, list(stored))
+            found = found.set_column(3, "timestamp", found["timestamp"].cast("int64"))
+            assert json.dumps(found.to_pydict()) == json.dumps(stored), table
+        assert [cli(command, run)[0] for command in ("show", "trace", "where", "graph", "compact")] == [0] * 5
+
+
+def test_the_killed_recording_ends_inside_a_step():
+    assert rows(er.load(DATA / "format1-killed").steps.tail(1), "engine", "status") == [("evaluator", "unfinished")]
+
+
+def test_a_newer_format_is_refused_in_one_line(tmp_path, cli):
+    run = shutil.copytree(DATA / "format1-finished", tmp_path / "run")
+    (manifest,) = run.glob("manifest-*.json")
+    manifest.write_text(json.dumps({"format_version": 99}))
+    for command in ("show", "list", "check", "compact"):
+        status, out, err = cli(command, run)
+        assert (status, out, err.count("\n")) == (2, "", 1)
+        assert "format version 99, newer" in err
+
+
+def test_newer_columns_are_null_and_newer_tables_empty(tmp_path):
+    run = shutil.copytree(DATA / "format1-finished", tmp_path / "run")
+    (part,) = (run / "steps").iterdir()
+    pq.write_table(pq.read_table(part).drop_columns("function"), part)
+    shutil.rmtree(run / "errors")
+    recording = er.load(run)
+    assert set(rows(recording.steps, "function")) == {None}
+    assert recording.errors.empty
