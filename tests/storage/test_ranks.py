@@ -108,7 +108,9 @@ trainer.run(loader, 2)
     time.sleep(0.5)
     recording = er.load(tmp_path / "ignite_debug")
     assert [process.state for process in recording.processes()] == ["dead"] * 2
-    assert [(f.kind, f.subject) for f in recording.check("repeated-batches").problems] == [("rank-only-collective", "report")]
+    assert [(f.kind, f.subject) for f in recording.check("repeated-batches").problems] == [
+        ("rank-only-collective", "report")
+    ]
 
 
 def test_idist_parallel_is_one_run(script, tmp_path):
