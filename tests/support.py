@@ -1,5 +1,7 @@
 """Small trainings for the tests."""
 
+import socket
+
 import torch
 from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
 from ignite.metrics import Accuracy
@@ -72,3 +74,15 @@ def rows(frame, *columns):
     frame = frame[list(columns)].astype(object)
     found = list(frame.where(frame.notna(), None).itertuples(index=False, name=None))
     return [row[0] for row in found] if len(columns) == 1 else found
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(*options):
+    """The interpreter's arguments that launch two ranks on loopback."""
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return ["-m", "torch.distributed.run", "--nproc-per-node=2", *address, *options]

@@ -63,13 +63,13 @@ def list_of_dicts() -> None:
 
 
 def torch_profiler() -> float:
-    """On a twentieth of the iterations, scaled up: it keeps everything in memory."""
+    """On a hundredth of the iterations, scaled up: it keeps everything in memory."""
     began = time.process_time()
     with torch.profiler.profile(with_stack=True) as profile:
-        bare(ITERATIONS // 20)
+        bare(ITERATIONS // 100)
     with tempfile.TemporaryDirectory() as folder:
         profile.export_chrome_trace(f"{folder}/trace.json")
-    return (time.process_time() - began) * 20
+    return (time.process_time() - began) * 100
 
 
 def main() -> None:

@@ -1,9 +1,15 @@
 """Timing contenders side by side: interleaved, in process CPU time, on one thread."""
 
 import gc
+import multiprocessing
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
 
 
 def interleaved(contenders: dict[str, Callable[[], float | None]], rounds: int) -> dict[str, list[float]]:
@@ -16,6 +22,44 @@ def interleaved(contenders: dict[str, Callable[[], float | None]], rounds: int) 
             own = contender()
             times[name].append(time.process_time() - began if own is None else own)
     return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def in_lockstep(contenders: dict[str, Callable[[Callable[[], None]], None]]) -> dict[str, float]:
+    """CPU seconds of each contender, in a fork of its own. They take turns, changing whenever one calls its argument.
+
+    A difference of one per cent is lost in a machine's drift unless the turns are as short as a training step.
+    """
+    context = multiprocessing.get_context("fork")
+
+    def take_turns(contender: Callable[[Callable[[], None]], None], pipe: Connection) -> None:
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        pipe.recv()
+        began = time.process_time()
+        contender(lambda: (pipe.send(None), pipe.recv()))
+        pipe.send(time.process_time() - began)
+
+    pipes, times = {}, {}
+    for name, contender in contenders.items():
+        pipes[name], far_end = context.Pipe()
+        context.Process(target=take_turns, args=(contender, far_end)).start()
+        far_end.close()
+    while len(times) < len(pipes):
+        for name in [name for name in pipes if name not in times]:
+            pipes[name].send(None)
+            if (seconds := pipes[name].recv()) is not None:
+                times[name] = seconds
+    return times
+
+
+def measured_process(*arguments: str | Path, **variables: str) -> tuple[float, float]:
+    """Wall seconds and peak megabytes of a new interpreter."""
+    peak = "import os, sys; print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss)"
+    command = [sys.executable, "-S", "-c", peak, sys.executable, *arguments]  # a child inherits its parent's peak
+    began = time.perf_counter()
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, check=True)
+    if "Traceback" in done.stderr:
+        raise RuntimeError(done.stderr)
+    return time.perf_counter() - began, int(done.stdout.split()[-1]) / 1024
 
 
 def ratio(times: dict[str, list[float]], name: str, baseline: str) -> float:

@@ -2,13 +2,19 @@
 
 import heapq
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from itertools import groupby
 from operator import itemgetter
 
 import pyarrow as pa
 
+from event_recorder.analysis.reduce import totals
+from event_recorder.analysis.timing import engine_names
+from event_recorder.errors import SettingError
+from event_recorder.schema import BUILTIN_EVENTS
 from event_recorder.selection import Handlers
 from event_recorder.storage.reader import Reader
+from event_recorder.text import nearest
 from event_recorder.trace import Renderer, Row
 from event_recorder.trace.lines import RENDERERS
 
@@ -18,6 +24,8 @@ def trace(
 ) -> Iterator[str]:
     """Lines as they are ready, so that the beginning of a long run costs no more than that of a short one."""
     processes = recording.each_process()
+    if only is not None:
+        _require_known(recording, only)
     for reader in processes:
         if len(processes) > 1:
             yield f"== rank {reader.manifests[0].global_rank}, process {reader.manifests[0].process}"
@@ -35,6 +43,20 @@ def trace(
             lines.clear()
         renderer.flush()
         yield from lines
+
+
+def _require_known(recording: Reader, only: Handlers) -> None:
+    """A mistyped name would give an empty trace, which looks like an answer."""
+    engines = {name for reader in recording.each_process() for name in engine_names(reader).values()}
+    handlers = set(recording.table("registrations", ["handler"]).handler)
+    for pattern in only.patterns:
+        for kind, glob, known in (("engine", pattern.engine, engines), ("handler", pattern.name, handlers)):
+            if glob != "*" and glob not in known and not any(fnmatchcase(name, glob) for name in known):
+                raise SettingError(f"no {kind} is called {glob!r}. {nearest(glob, known)}")
+        if pattern.event is not None and pattern.event not in BUILTIN_EVENTS:
+            events = set(totals(recording, "events", ["event"], {"seq": ("seq", "min")}).event)
+            if pattern.event not in map(str.upper, events):
+                raise SettingError(f"no event is called {pattern.event!r}. {nearest(pattern.event, events)}")
 
 
 #: Tables whose rows stand alone even if a coarse clock gives two the same time.

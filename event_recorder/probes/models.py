@@ -19,6 +19,7 @@ from event_recorder.probes.handlers import closure_of
 
 _WRAPPER_FIELDS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_ENGINE_FIELDS = ("state", "logger", "_event_handlers", "_process_function", "_dataloader_iter", "_allowed_events")
 _MAX_VISITS, _MAX_DEPTH, _MAX_ITEMS = 2000, 6, 64
 
 
@@ -143,8 +144,7 @@ def _items(container: Any) -> Iterable[tuple[Any, Any]]:
 
 def _reachable(step: Any, engine: Any) -> Iterator[tuple[str, Any]]:
     """The modules and optimizers nearest to a step function, each with the variable that holds it."""
-    own = [(name, value) for name, value in vars(engine).items() if not name.startswith("_") and name != "logger"]
-    pending = deque([("model", step, 0), *((name, value, 1) for name, value in own if name != "state")])
+    pending = deque([("model", step, 0), *((name, value, 1) for name, value in _added_to(engine))])
     pending += [
         (name, value, 2)
         for name, value in attributes(engine.state).items()
@@ -164,6 +164,11 @@ def _reachable(step: Any, engine: Any) -> Iterator[tuple[str, Any]]:
             pending += [(key, value, depth + 1) for key, value in _neighbours(name, thing)]
 
 
+def _added_to(engine: Any) -> list[tuple[str, Any]]:
+    """The attributes that a subclass or the user has given an engine."""
+    return [(name, value) for name, value in vars(engine).items() if name not in _ENGINE_FIELDS]
+
+
 def _neighbours(name: str, thing: Any) -> Iterable[tuple[str, Any]]:
     kind = type(thing)
     if kind is types.FunctionType:
@@ -176,7 +181,8 @@ def _neighbours(name: str, thing: Any) -> Iterable[tuple[str, Any]]:
             *defaults,
         ]
     if kind is types.MethodType:
-        return [(name, thing.__self__), (name, thing.__func__)]
+        owner = thing.__self__
+        return [*(_added_to(owner) if isinstance(owner, Engine) else [(name, owner)]), (name, thing.__func__)]
     if issubclass(kind, functools.partial):
         return [(name, thing.func), *((name, arg) for arg in thing.args), *thing.keywords.items()]
     if issubclass(kind, list | tuple | dict):

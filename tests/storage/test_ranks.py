@@ -4,26 +4,13 @@ import json
 import os
 import shutil
 import signal
-import socket
 import time
 
 import pytest
 
 import event_recorder as er
 from event_recorder.analysis import stragglers
-from tests.support import TRAINING, rows
-
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-def torchrun(*options):
-    return [*TORCHRUN, f"--master-port={free_port()}", *options]
+from tests.support import TRAINING, free_port, rows, torchrun
 
 
 def runs_in(tmp_path):

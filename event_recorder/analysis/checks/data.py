@@ -93,6 +93,7 @@ def training_batches(evidence: Evidence) -> pd.DataFrame:
 def repeated_batches(evidence: Evidence) -> Iterator[Sign]:
     if (evidence.optimizer_steps.optimizer == "LBFGS").any():
         return  # a full-batch method
+    is_whole = evidence.manifest.settings.get("every") == 1
     for (engine_id, run), batches in training_batches(evidence).groupby(RUN):
         loads = evidence.loads[(evidence.loads.engine_id == engine_id) & is_true(evidence.loads.engine_run == run)]
         if len(batches) < 8 or (loads.length == 1).any():
@@ -121,9 +122,6 @@ def repeated_batches(evidence: Evidence) -> Iterator[Sign]:
                 location,
                 hint,
             )
-        elif (
-            len(loads) and loads.length.iloc[-1] > len(epochs.iloc[0]) and evidence.manifest.settings.get("every") == 1
-        ):
-            yield Sign(
-                "warning", engine, second, f"{message}, of the {loads.length.iloc[-1]} that there are.", location
-            )
+        elif len(loads) and loads.length.iloc[-1] > second.iteration - first(batches).iteration and is_whole:
+            available = f"of the {loads.length.iloc[-1]} that there are"
+            yield Sign("warning", engine, second, f"{message}, {available}.", location)
