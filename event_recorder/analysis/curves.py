@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 from event_recorder.analysis.reduce import floats, totals
 from event_recorder.analysis.timing import PARTS, RUN, engine_names, loop_rows, per_process
 from event_recorder.schema import ITERATION_EVENTS
-from event_recorder.storage.reader import Filters, Reader
+from event_recorder.storage.query import Filters
+from event_recorder.storage.reader import Reader
 
 ITERATION = [*RUN, "iteration"]
 #: Outputs that are single numbers.

@@ -7,10 +7,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from event_recorder.schema import TABLES
-from event_recorder.storage.arrays import arrow_schema
-from event_recorder.storage.reader import Filters, Reader, to_pandas
+from event_recorder.storage.query import Filters, schema_of
+from event_recorder.storage.reader import Reader, to_pandas
 
+#: A filter that spares the reading.
+NOTHING = pc.scalar(False)
 How = Literal["sum", "min", "max", "count"]
 #: A column's name, or a function of a part that makes one.
 Source = str | Callable[[pa.Table], Any]
@@ -34,11 +35,13 @@ def totals(
 
     def reduce_part(part: pa.Table) -> pa.Table:
         values = [part[source] if isinstance(source, str) else source(part) for source, _ in results.values()]
-        return reduce(pa.table([*(part[key] for key in by), *values], names=[*by, *results]), hows)
+        reduced = reduce(pa.table([*(part[key] for key in by), *values], names=[*by, *results]), hows)
+        return reduced.cast(pa.schema(empty.field(f.name) if f.name in by else f for f in reduced.schema))
 
     hows = [how for _, how in results.values()]
-    parts = [reduce_part(part) for part in reader.chunks(table, columns, filters)]
-    parts = parts or [reduce_part(arrow_schema(TABLES[table]).empty_table())]
+    empty = schema_of(table).empty_table()
+    parts = [] if filters is NOTHING else list(reader.chunks(table, columns, filters, coded=by, then=reduce_part))
+    parts = parts or [reduce_part(empty)]
     whole = reduce(pa.concat_tables(parts), ["sum" if how == "count" else how for how in hows])
     return to_pandas(whole.sort_by([(key, "ascending") for key in by]) if by else whole)
 

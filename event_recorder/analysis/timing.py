@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from event_recorder.analysis.reduce import ends, nanoseconds, totals
+from event_recorder.analysis.reduce import NOTHING, ends, nanoseconds, totals
 from event_recorder.errors import SettingError
 from event_recorder.schema import BUILTIN_EVENTS
 from event_recorder.storage.reader import Reader
@@ -88,22 +88,31 @@ def handler_times(recording: Reader) -> pd.DataFrame:
     return times.sort_values("total_s", ascending=False, kind="stable", ignore_index=True)
 
 
+def _durations(part: pa.Table) -> list[tuple[tuple[Any, ...], str, Any, int | None]]:
+    """For each handler and status in a part: the durations, and the iteration of the longest."""
+    took = part["duration_ns"].fill_null(-1).to_numpy()
+    numbered = part.append_column("row", pa.array(np.arange(len(part))))
+    groups = numbered.group_by([*_HANDLER, "status"], use_threads=False).aggregate([("row", "list")])
+    found = []
+    for group, members in zip(groups.drop_columns("row_list").to_pylist(), groups["row_list"], strict=True):
+        rows = members.values.to_numpy()
+        worst = part["iteration"][rows[took[rows].argmax()]].as_py()
+        found.append((tuple(group[name] for name in _HANDLER), group["status"], took[rows], worst))
+    return found
+
+
 def _handler_times(reader: Reader) -> pd.DataFrame:
     durations: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
     filtered: dict[tuple[Any, ...], int] = defaultdict(int)
     slowest: dict[tuple[Any, ...], tuple[int, int | None]] = {}
-    for part in reader.chunks("handlers", [*_HANDLER, "status", "duration_ns", "iteration"]):
-        part = part.append_column("row", pa.array(np.arange(len(part))))
-        took = part["duration_ns"].fill_null(-1).to_numpy()
-        groups = part.group_by([*_HANDLER, "status"], use_threads=False).aggregate([("row", "list")])
-        for group, rows in zip(groups.drop_columns("row_list").to_pylist(), groups["row_list"], strict=True):
-            key, rows = tuple(group[name] for name in _HANDLER), rows.values.to_numpy()
-            filtered[key] += len(rows) * (group["status"] == "filtered")
-            if group["status"] in ("ran", "raised"):
-                durations[key].append(took[rows])
-                worst = rows[took[rows].argmax()]
-                if took[worst] > slowest.get(key, (-1, None))[0]:
-                    slowest[key] = took[worst], part["iteration"][worst].as_py()
+    columns = [*_HANDLER, "status", "duration_ns", "iteration"]
+    for groups in reader.chunks("handlers", columns, coded=columns, then=_durations):
+        for key, status, took, worst in groups:
+            filtered[key] += len(took) * (status == "filtered")
+            if status in ("ran", "raised"):
+                durations[key].append(took)
+                if took.max() > slowest.get(key, (-1, None))[0]:
+                    slowest[key] = took.max(), worst
 
     inside, names, labels = _time_inside(reader), engine_names(reader), _handler_labels(reader, set(filtered))
     table = []
@@ -135,7 +144,9 @@ def _time_inside(reader: Reader) -> dict[tuple[Any, ...], float]:
     runs = reader.table("runs", ["parent_seq", "engine_id", "action", "timestamp"], nested)
     spans = runs.groupby("engine_id").timestamp.diff()[runs.action != "start"].dt.total_seconds()
     fired = nested & ~pc.field("event").isin(BUILTIN_EVENTS) & (pc.field("duration_ns") > 0)
-    events = totals(reader, "events", ["parent_seq"], {"ns": ("duration_ns", "sum")}, fired)
+    # An event takes time only if it has handlers, so most runs need not read the events at all.
+    has_custom = not set(reader.table("registrations", ["event"]).event) <= set(BUILTIN_EVENTS)
+    events = totals(reader, "events", ["parent_seq"], {"ns": ("duration_ns", "sum")}, fired if has_custom else NOTHING)
     seconds = spans.groupby(runs.parent_seq).sum().add(events.set_index("parent_seq").ns / 1e9, fill_value=0)
     if seconds.empty:
         return {}

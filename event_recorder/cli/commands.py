@@ -2,14 +2,13 @@
 
 import json
 import math
+import sys
 import time
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from event_recorder.analysis import overview, whereabouts
 from event_recorder.analysis.export import write_chrome_trace
@@ -22,7 +21,8 @@ from event_recorder.selection import Handlers, Ranges
 from event_recorder.settings import environment, parse_directory
 from event_recorder.storage.compact import compact
 from event_recorder.storage.folder import replacing
-from event_recorder.storage.reader import Reader, Source, list_runs
+from event_recorder.storage.query import Source
+from event_recorder.storage.reader import Reader, list_runs
 from event_recorder.text import plural, printable
 
 _PATIENCE_S = 1.0
@@ -34,12 +34,14 @@ def _open(args: Namespace, path: str | Path | None, *, progress: bool = True) ->
     began = time.monotonic()
 
     def bar(parts: Sequence[Source], table: str) -> Iterable[Source]:
-        """Only on a terminal, and only once the command has taken a while."""
+        """Only once the command has taken a while."""
+        from tqdm import tqdm
+
         delay = max(0.05, _PATIENCE_S - (time.monotonic() - began))
-        shown: Iterable[Source] = tqdm(parts, desc=table, unit="part", delay=delay, leave=False, disable=None)
+        shown: Iterable[Source] = tqdm(parts, desc=table, unit="part", delay=delay, leave=False)
         return shown
 
-    if progress:
+    if progress and sys.stderr.isatty():
         recording.progress = bar
     return recording
 

@@ -1,8 +1,9 @@
 """What a handler may do to an engine, inferred from its source without running any of it.
 
-The source is walked once, through every branch, with the real objects that its names are bound to.
+The source is walked once, through every branch that can be taken, with the real objects that its names are bound to.
 """
 
+import argparse
 import ast
 import functools
 import inspect
@@ -175,6 +176,8 @@ class _Walk:
                 self._evaluate(call, names)
             case ast.Compare(left, [ast.In() | ast.NotIn()], [right]):
                 self.use(self._item(self._evaluate(right, names), self._evaluate(left, names)))
+            case ast.If(test, body, orelse) if (holds := self._setting(test, names)) is not None:
+                self.use(*(self._evaluate(statement, names) for statement in (body if holds else orelse)))
             case ast.For(target, source, body):
                 for item in self._items(self._evaluate(source, names)):
                     self._assign([target], item, names)
@@ -184,6 +187,18 @@ class _Walk:
             case _:
                 self.use(*[self._evaluate(child, names) for child in ast.iter_child_nodes(node)])
         return _UNKNOWN
+
+    def _setting(self, test: ast.expr, names: Names) -> bool | None:
+        """The value of a condition that is fixed for the run: an upper-case constant or a command-line switch."""
+        value = None
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                return None if (holds := self._setting(operand, names)) is None else not holds
+            case ast.Name(name) if name.isupper():
+                value = names.get(name)
+            case ast.Attribute(ast.Name(owner), name) if type(names.get(owner)) is argparse.Namespace:
+                value = vars(names[owner]).get(name)
+        return value if type(value) is bool else None
 
     def _items(self, container: Any) -> Sequence[Any]:
         if type(container) in (list, tuple) and 0 < len(container) <= 8:

@@ -1,7 +1,8 @@
 """The `dataloader_calls` table: data given to an engine, iterators made, batches fetched."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from time import perf_counter
+from typing import Any, cast
 
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
@@ -12,15 +13,17 @@ from event_recorder.stream import Site, contained, local, stream
 from event_recorder.values import length_of
 
 mark = stream.mark
+_QUICK_S = 0.01
 
 
-def _labels(run: Run, data: Any) -> dict[str, Any]:
-    """The data is asked for its length once, as that may be slow."""
+def _labels(run: Run, data: Any, *, afresh: bool = False) -> dict[str, Any]:
+    """A dataset may grow between epochs. One that is slow to tell its length is asked only once."""
     known = run.notes.get(_labels)
-    if known is None or known[0] != id(data):
-        known = run.notes[_labels] = id(data), {"name": run.name, "num_loaders": 1, "lengths": [length_of(data)]}
-    labels: dict[str, Any] = known[1]
-    return labels
+    if known is None or known[0] != id(data) or (afresh and known[2] < _QUICK_S):
+        began, length = perf_counter(), length_of(data)
+        labels = {"name": run.name, "num_loaders": 1, "lengths": [length]}
+        known = run.notes[_labels] = id(data), labels, perf_counter() - began
+    return cast(dict[str, Any], known[1])
 
 
 @contained
@@ -40,9 +43,8 @@ def _shuffled_by(data: Any) -> str | None:
 
 @contained
 def _iter_site(run: Run, data: Any) -> Site:
-    return Site(
-        "dataloader_calls", {"call": "iter", **_labels(run, data), "global_step": int(run.engine.state.iteration)}
-    )
+    done = int(run.engine.state.iteration)
+    return Site("dataloader_calls", {"call": "iter", **_labels(run, data, afresh=True), "global_step": done})
 
 
 def recorded_iter(run: Run, data: Any, make: Callable[[], Any]) -> Any:

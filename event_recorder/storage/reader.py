@@ -2,33 +2,25 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from event_recorder.errors import RecordingError, RecordingWarning, SettingError
-from event_recorder.schema import TABLES
+from event_recorder.errors import RecordingError, RecordingWarning
 from event_recorder.settings import parse_directory
-from event_recorder.storage.arrays import arrow_schema
 from event_recorder.storage.folder import RunFolder
 from event_recorder.storage.manifest import Manifest
 from event_recorder.storage.processes import Process
-from event_recorder.text import nearest, plural
+from event_recorder.storage.query import Filters, Query, Source, ahead, schema_of
+from event_recorder.text import plural
 
-#: As in `pandas.read_parquet`: `[("iteration", "<", 100)]`, a list of such lists for "or", or a pyarrow expression.
-Filters = Any
 Attempt = int | Literal["latest", "all"]
-Source: TypeAlias = Path | pa.Table
 
-_FORMAT = ds.ParquetFileFormat(
-    default_fragment_scan_options=ds.ParquetFragmentScanOptions(page_checksum_verification=True)
-)
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 
 
@@ -178,26 +170,34 @@ class Reader:
         return sources
 
     def chunks(
-        self, name: str, columns: Sequence[str] | None = None, filters: Filters = None, *, last_only: bool = False
-    ) -> Iterator[pa.Table]:
-        """A table, one part at a time. A call that outlasted its part comes with the part in which it ended."""
-        schema = _schema(name, columns)
-        expression = pq.filters_to_expression(filters) if isinstance(filters, list) and filters else filters
-        expression = None if isinstance(expression, list) else expression
-        try:
-            ds.dataset(schema.empty_table()).scanner(filter=expression)
-        except pa.ArrowException as error:
-            raise SettingError(f"these filters do not fit the table {name}: {str(error).splitlines()[0]}") from None
-        for source in self.progress(self._sources(name, last_only), name):
-            if isinstance(source, Path):
-                dataset = ds.dataset(str(source), schema, _FORMAT) if source.exists() else None
-            else:
-                dataset = ds.dataset(source.cast(schema))
+        self,
+        name: str,
+        columns: Sequence[str] | None = None,
+        filters: Filters = None,
+        *,
+        last_only: bool = False,
+        coded: Collection[str] = (),
+        then: Callable[[pa.Table], Any] = lambda part: part,
+    ) -> Iterator[Any]:
+        """A table, one part at a time. A call that outlasted its part comes with the part in which it ended.
+
+        `then` is applied to each part, on the thread that read it.
+        """
+        query = Query(name, columns, filters, coded)
+
+        def read(source: Source) -> Any:
             try:
-                if dataset is not None:
-                    yield dataset.to_table(columns=columns and list(columns), filter=expression)
+                part = query(source)
             except (pa.ArrowException, OSError) as error:
-                self._report(f"{source} is damaged and was left out: {str(error).splitlines()[0]}")
+                return error
+            return then(part)
+
+        for source, future in ahead(read, self.progress(self._sources(name, last_only), name)):
+            result = future.result()
+            if not isinstance(result, Exception):
+                yield result
+            elif not isinstance(result, FileNotFoundError):  # a size limit has dropped it since the listing
+                self._report(f"{source} is damaged and was left out: {str(result).splitlines()[0]}")
 
     def in_order(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> Iterator[pa.Table]:
         """As `chunks`, in order of `seq`, for a pinned reader of one process. `columns` must include `seq`."""
@@ -217,7 +217,7 @@ class Reader:
 
     def arrow(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> pa.Table:
         """A whole table, ordered by process and `seq`."""
-        wanted = list(dict.fromkeys(columns or _schema(name).names))
+        wanted = list(dict.fromkeys(columns or schema_of(name).names))
         needed = list(dict.fromkeys([*wanted, "process", "seq"]))
         by_process: dict[str, list[pa.Table]] = {}
         for chunk in self.chunks(name, needed, filters):
@@ -225,20 +225,10 @@ class Reader:
                 kept = chunk if "process" in wanted else chunk.drop_columns("process")
                 by_process.setdefault(chunk["process"][0].as_py(), []).append(kept)
         ordered = [_in_order(pa.concat_tables(by_process[process])).select(wanted) for process in sorted(by_process)]
-        return pa.concat_tables(ordered) if ordered else _schema(name).empty_table().select(wanted)
+        return pa.concat_tables(ordered) if ordered else schema_of(name).empty_table().select(wanted)
 
     def table(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> pd.DataFrame:
         return to_pandas(self.arrow(name, columns, filters))
-
-
-def _schema(name: str, columns: Sequence[str] | None = None) -> pa.Schema:
-    if name not in TABLES:
-        raise SettingError(f"there is no table {name!r}. {nearest(name, TABLES)}")
-    schema = arrow_schema(TABLES[name])
-    for column in columns or ():
-        if column not in schema.names:
-            raise SettingError(f"the table {name} has no column {column!r}. {nearest(column, schema.names)}")
-    return schema
 
 
 def _in_order(rows: pa.Table) -> pa.Table:

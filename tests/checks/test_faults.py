@@ -1,12 +1,14 @@
 """A route to each kind of fault. With `faulty=False`, each is its own healthy twin."""
 
 import time
+from argparse import Namespace
 from functools import partial
 
 import pytest
 import torch
 from ignite.engine import Engine, EventEnum, Events
 from ignite.handlers import CosineAnnealingScheduler, EarlyStopping
+from ignite.metrics import RunningAverage
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
@@ -43,6 +45,19 @@ def cleared_between_backward_and_step(faulty):
             actions.insert(1 if faulty else 2, self.net.zero_grad)
             for action in actions:
                 action()
+
+    Trainer().fit()
+
+
+@fault("gradients-discarded", "SGD", 1)
+def cleared_between_micro_batches(faulty):
+    class Trainer(Lab):
+        def iterate(self, engine, batch):
+            for index, (x, y) in enumerate(zip(batch.x.chunk(2), batch.y.chunk(2), strict=True)):
+                if faulty or index == 0:
+                    self.optimizer.zero_grad()
+                self.loss(Batch(x, y)).backward()
+            self.optimizer.step()
 
     Trainer().fit()
 
@@ -176,6 +191,30 @@ def the_optimizer_is_rebuilt_after_the_scheduler(faulty):
     lab.each_epoch(lambda: scheduler.step()).fit()
 
 
+@fault("scheduler-no-effect", "StepLR", 12)
+def a_warm_up_that_never_lets_go(faulty):
+    def warm_up(engine):
+        if faulty or engine.state.iteration <= 5:
+            lab.optimizer.param_groups[0]["lr"] = 0.01 * min(engine.state.iteration, 5)
+
+    lab = Lab()
+    scheduler = lr_scheduler.StepLR(lab.optimizer, 1)
+    lab.add_event_handler(Events.ITERATION_STARTED, warm_up)
+    lab.each_epoch(lambda: scheduler.step()).fit()
+
+
+@fault("handler-order", "log", 10)
+def a_filtered_logger_reads_before_the_average(faulty):
+    def log(engine):
+        return engine.state.metrics.get("average")
+
+    lab, average = Lab(), RunningAverage(output_transform=lambda output: output["loss"])
+    steps = [partial(average.attach, lab, "average"), partial(lab.on(Events.ITERATION_COMPLETED(every=10)), log)]
+    for attach in reversed(steps) if faulty else steps:
+        attach()
+    lab.fit()
+
+
 def remember(history, validator):
     history.append(validator.state.metrics.get("mae"))
 
@@ -204,12 +243,13 @@ def a_custom_event_that_nothing_fires(faulty):
     class Firing(Lab):
         def update(self, loss):
             super().update(loss)
-            self.fire_event(Phase.BACKWARD)
+            if not args.faulty:
+                self.fire_event(Phase.BACKWARD)
 
     def on_backward():
         pass
 
-    lab = Lab() if faulty else Firing()
+    args, lab = Namespace(faulty=faulty), Firing()
     lab.register_events(*Phase)
     lab.add_event_handler(Phase.BACKWARD, on_backward)
     lab.fit()
@@ -258,6 +298,17 @@ def a_second_phase_with_less_data(faulty):
     lab = Lab()
     lab.add_event_handler(Events.EPOCH_COMPLETED(once=2), switch)
     lab.fit()
+
+
+@fault("stale-epoch-length", "lab", 25)
+def a_pool_that_grows_in_place(faulty):
+    def acquire():
+        pool.extend(batches(seed=2))
+        lab.state.epoch_length = 12 if faulty else 24
+
+    lab, pool = Lab(), batches()
+    lab.add_event_handler(Events.EPOCH_COMPLETED(once=2), acquire)
+    lab.fit(data=DataLoader(pool, batch_size=None, shuffle=True, collate_fn=lambda batch: batch))
 
 
 @fault("resume-restarts", "lab", 1)

@@ -45,6 +45,34 @@ def gradients_discarded_but_by_a_gan():
 
 
 @healthy
+def gradients_discarded_but_by_adversarial_training():
+    class Attacked(Lab):
+        def loss(self, batch):
+            super().loss(Batch(x := batch.x.clone().requires_grad_(), batch.y)).backward()
+            return super().loss(Batch(batch.x + 0.1 * x.grad.sign(), batch.y))
+
+    Attacked().fit()
+
+
+@healthy
+def gradients_discarded_but_by_a_look_ahead():
+    class Sharpness(Lab):
+        def iterate(self, engine, batch):
+            self.optimizer.zero_grad()
+            self.loss(batch).backward()
+            offsets = {parameter: 0.05 * parameter.grad for parameter in self.net.parameters()}
+            for parameter, offset in offsets.items():
+                parameter.data += offset
+            self.optimizer.zero_grad()
+            self.loss(batch).backward()
+            for parameter, offset in offsets.items():
+                parameter.data -= offset
+            self.optimizer.step()
+
+    Sharpness().fit()
+
+
+@healthy
 def missing_optimizer_step_but_inside_a_closure():
     class FullBatch(Lab):
         def iterate(self, engine, batch):

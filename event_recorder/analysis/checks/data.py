@@ -48,28 +48,26 @@ def data_exhausted(evidence: Evidence) -> Iterator[Sign]:
     hint="Set engine.state.epoch_length = len(data) along with the new data.",
 )
 def stale_epoch_length(evidence: Evidence) -> Iterator[Sign]:
-    for engine_id, loads in evidence.loads.groupby("engine_id"):
+    columns = [*PLACE, "parent_seq", "call", "origin", "lengths", "global_step"]
+    given = pc.field("origin").isin(["run", "set_data"]) | (pc.field("call") == "iter")
+    for engine_id, calls in evidence.table("dataloader_calls", columns, given).groupby("engine_id"):
         runs = evidence.runs[evidence.runs.engine_id == engine_id]
-        changed = loads.assign(old=loads.length.shift())
-        for load in changed[(changed.length > 0) & (changed.old > 0) & (changed.length != changed.old)].itertuples():
+        calls = calls.assign(length=calls.lengths.str[0], old=calls.lengths.str[0].shift())
+        # The same loader may vary a little from epoch to epoch, as one that buckets by length does.
+        changed = (calls.length - calls.old).abs() > 0.2 * calls.old * (calls.call == "iter")
+        for load in calls[(calls.length > 0) & (calls.old > 0) & changed].itertuples():
             starts, ends = runs[runs.seq < load.seq].tail(1), runs[runs.seq > load.seq].head(1)
-            if ends.empty or starts.empty or (load.origin == "run" and is_true(starts.epoch_length_given).any()):
+            if ends.empty or starts.empty or (load.origin != "set_data" and is_true(starts.epoch_length_given).any()):
                 continue
-            end = first(ends)
-            if is_true(ends.epoch_length == load.old).any() and end.iteration - load.global_step >= min(
-                load.old, load.length
-            ):
+            has_mattered = first(ends).iteration - load.global_step >= min(load.old, load.length)
+            if is_true(ends.epoch_length == load.old).any() and has_mattered:
                 at = pd.Series({"engine": load.engine, "iteration": load.global_step + 1})
                 message = (
-                    f"{load.engine} got new data of {plural(load.length, 'batch')}, but its epochs stayed "
+                    f"{load.engine}'s data now has {plural(int(load.length), 'batch')}, but its epochs stayed "
                     f"{load.old:.0f} iterations long, the length of the old data."
                 )
-                caller = evidence.table(
-                    "handlers", ["location"], among("seq", [load.parent_seq] if pd.notna(load.parent_seq) else [])
-                )
-                yield Sign(
-                    "warning", load.engine, at, message, next(iter(caller.location), evidence.run_location(engine_id))
-                )
+                location = evidence.attached_at(load.parent_seq) or evidence.run_location(engine_id)
+                yield Sign("warning", load.engine, at, message, location)
 
 
 def training_batches(evidence: Evidence) -> pd.DataFrame:

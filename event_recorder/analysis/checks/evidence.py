@@ -55,6 +55,11 @@ class Evidence:
     def run_location(self, engine_id: int) -> str | None:
         return getattr(self.start_of(engine_id), "location", None)
 
+    def attached_at(self, seq: Any) -> str | None:
+        """Where the handler was attached whose call has this `seq`, if it is a handler's."""
+        calls = self.table("handlers", ["location"], [("seq", "==", -1 if pd.isna(seq) else int(seq))])
+        return next(iter(calls.location.dropna()), None)
+
     @cached_property
     def registrations(self) -> pd.DataFrame:
         return self.table("registrations")
@@ -109,7 +114,9 @@ class Evidence:
 
     @cached_property
     def buffers(self) -> pd.DataFrame:
-        rows = self.table("grad_buffers", [*PLACE, "optimizer", "optimizer_id", *PARAMETER, "held", "written"])
+        rows = self.table(
+            "grad_buffers", [*PLACE, "parent_seq", "optimizer", "optimizer_id", *PARAMETER, "held", "written"]
+        )
         return rows.fillna({"model": ""}).dropna(subset=["held", "written"]).astype({"held": bool, "written": bool})
 
     @cached_property

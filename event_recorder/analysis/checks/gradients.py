@@ -96,6 +96,29 @@ def gradients_discarded(evidence: Evidence) -> Iterator[Sign]:
                     "used them."
                 )
                 yield Sign("error", row.optimizer, row, message, evidence.optimizer_location(row.optimizer_id))
+            elif (calls := rows.groupby("parent_seq").lost.all()).mean() >= 0.45 and _splits_batches(evidence, rows):
+                row = first(rows[rows.parent_seq == calls.idxmax()])
+                message = (
+                    f"The gradients of {calls.sum()} of {len(calls)} backward passes, each on a part of the batch, "
+                    f"were cleared before {row.optimizer} stepped."
+                )
+                yield Sign("warning", row.optimizer, row, message, evidence.optimizer_location(row.optimizer_id))
+
+
+def _splits_batches(evidence: Evidence, buffers: pd.DataFrame) -> bool:
+    """Whether the first iteration's backward passes saw different data, and the same weights.
+
+    Adversarial training, SAM and gradient surgery also throw gradients away, but do not look like that.
+    """
+    start = first(buffers)
+    inputs, looks = (
+        rows[is_true((rows.engine_id == start.engine_id) & (rows.iteration == start.iteration))]
+        for rows in (evidence.table("layer_inputs"), evidence.parameters.dropna(subset="in_graph"))
+    )
+    different = inputs.groupby("timestamp")["mean"].sum().nunique()
+    return bool(
+        1 < different == looks.timestamp.nunique() and looks.groupby(PARAMETER).fingerprint.nunique().max() == 1
+    )
 
 
 @check(

@@ -50,6 +50,17 @@ def _enclosing_calls(evidence: Evidence, changes: pd.DataFrame) -> Iterator[tupl
         pending = [(change, parents[call.parent_seq]) for change, call in found if call.parent_seq in parents]
 
 
+def _first_together(evidence: Evidence, reader: Any, writer: Any) -> Any:
+    """The first call of a filtered reader at an event where the writer ran too, or None."""
+    both = among("handler_id", [reader.handler_id, writer.handler_id]) & (pc.field("status") == "ran")
+    for part in evidence.reader.chunks("handlers", _CALL, both & (pc.field("event") == reader.event)):
+        calls = to_pandas(part)
+        written = calls.parent_seq[calls.handler_id == writer.handler_id]
+        if len(together := calls[(calls.handler_id == reader.handler_id) & calls.parent_seq.isin(written)]):
+            return first(together)
+    return None
+
+
 @check(
     "handler-order",
     needs="state",
@@ -66,7 +77,7 @@ def handler_order(evidence: Evidence) -> Iterator[Sign]:
     siblings = evidence.table(
         "handlers",
         _CALL,
-        among("parent_seq", (call.parent_seq for _, call in enclosed)) & (pc.field("status") == "ran"),
+        among("parent_seq", (call.parent_seq for _, call in enclosed)) & (pc.field("status") != "skipped"),
     )
     for change, writer in enclosed:
         engine, key = change.target_engine_id, change.key
@@ -81,6 +92,9 @@ def handler_order(evidence: Evidence) -> Iterator[Sign]:
                 break
             by_name = (call.handler_id, "read", engine, key) in accesses
             if by_name or (is_metric and (call.handler_id, "read", engine, "metrics") in accesses):
+                shown = call if call.status != "filtered" else _first_together(evidence, call, writer)
+                if shown is None:
+                    continue
                 # One that takes all the metrics may be after others, which are up to date.
                 others = changes[
                     (changes.target_engine_id == engine)
@@ -96,7 +110,7 @@ def handler_order(evidence: Evidence) -> Iterator[Sign]:
                     "value from the time before, or none."
                 )
                 yield Sign(
-                    "error" if by_name else "note" if fresh else "warning", call.handler, call, message, call.location
+                    "error" if by_name else "note" if fresh else "warning", call.handler, shown, message, call.location
                 )
 
 

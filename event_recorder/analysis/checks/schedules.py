@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from event_recorder.analysis.checks.evidence import IN_ENGINE, PLACE, Evidence, first
 from event_recorder.analysis.checks.findings import Sign, check
 from event_recorder.analysis.reduce import floats
-from event_recorder.analysis.timing import among
 from event_recorder.text import plural
 
 
@@ -34,11 +33,8 @@ def _calls(evidence: Evidence) -> pd.DataFrame:
 
 def _location(evidence: Evidence, call: Any) -> str | None:
     """Where the handler that steps it was attached, else where it was made."""
-    attached = evidence.table(
-        "handlers", ["location"], among("seq", [call.parent_seq] if pd.notna(call.parent_seq) else [])
-    )
     made = evidence.table("schedulers", ["location"], [("scheduler_id", "==", call.scheduler_id)])
-    return next(iter([*attached.location.dropna(), *made.location.dropna()]), None)
+    return evidence.attached_at(call.parent_seq) or next(iter(made.location.dropna()), None)
 
 
 def _epochs(steps: pd.DataFrame) -> int:
@@ -113,6 +109,15 @@ def _too_fast(rates: Any, initial: float, horizon: int | None, epochs: int, per_
     return None
 
 
+def _undone(calls: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
+    """The calls after which the optimizer `used` its old rate again; none if it ever took up a new one."""
+    rates = np.concatenate([[np.nan], floats(steps.lr), [np.nan]])
+    at = np.searchsorted(steps.seq.to_numpy(int), calls.seq.to_numpy(int))
+    old, used, wanted = rates[at], rates[at + 1], floats(calls["after"])
+    taken_up = ((used == wanted) & (wanted != floats(calls.before))).any()
+    return calls.assign(used=used)[(used == old) & (used != wanted) & ~taken_up]
+
+
 @check(
     "scheduler-no-effect",
     needs="optim",
@@ -123,18 +128,17 @@ def scheduler_no_effect(evidence: Evidence) -> Iterator[Sign]:
     calls, steps = _calls(evidence), evidence.optimizer_steps
     for _, own in calls.groupby("scheduler_id") if len(steps) else ():
         row = first(own)
-        used = steps[(steps.optimizer_id == row.optimizer_id) & (steps.seq > row.seq)]
-        ignored = own[(own.seq < used.seq.max()) & (own["after"] != used.lr.iloc[0])] if len(used) else own.head(0)
+        ignored = _undone(own, steps[steps.optimizer_id == row.optimizer_id])
         if row.optimizer_id not in steps.optimizer_id.to_numpy():
             message = (
                 f"{row.scheduler} changes the rate of a {row.optimizer} that never steps, while "
                 f"{first(steps).optimizer} trains at {steps.lr.iloc[-1]:.3g}."
             )
             yield Sign("error", row.scheduler, row, message, _location(evidence, row))
-        elif row.group == 0 and used.lr.nunique() == 1 and len(ignored) >= max(2, len(own) / 2):
+        elif row.group == 0 and len(ignored) >= 2:
             message = (
-                f"{row.scheduler} set other rates {len(ignored)} times, but every step of {row.optimizer} used "
-                f"{used.lr.iloc[0]:.3g}: something sets it back."
+                f"{row.scheduler} set another rate {len(ignored)} times, first {first(ignored).after:.3g}, but "
+                f"{row.optimizer} went on with {first(ignored).used:.3g}: something sets it back."
             )
             yield Sign("error", row.scheduler, first(ignored), message, _location(evidence, row))
 
