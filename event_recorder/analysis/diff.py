@@ -184,9 +184,9 @@ class _Comparison:
     def _describe(self, result: Difference, aspect: _Aspect, pair: Pair, row: dict[str, Any]) -> None:
         columns = ["engine", "iteration", *aspect.labels, *aspect.numbers]
         if pair[0] is not None and pair[1] is not None:
-            columns = [
-                name for name in columns if name == aspect.labels[0] or repr(pair[0][name]) != repr(pair[1][name])
-            ]
+            columns = [name for name in columns if repr(pair[0][name]) != repr(pair[1][name])]
+            if row.get("shape") == [] and "mean" in columns:  # all the statistics of a number are that number
+                columns = ["mean"]
         result.a, result.b = (
             "nothing more" if side is None else ", ".join(f"{name} {side[name]}" for name in columns) for side in pair
         )

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,9 @@ class Graph:
                 cluster.attr(label=_label(name), style="rounded,filled", fillcolor="#f6f7f9", color="#c9ced6")
                 cluster.attr(fontsize="14", fontcolor="black")
                 self._draw_engine(cluster, engine, ids)
+        with dot.subgraph(graph_attr={"rank": "same"}) as top:
+            for engine in self.engines:
+                top.node(f"e{engine}_STARTED")
         for node in self.nodes:
             for engine, observed in node.runs.items():
                 if engine in self.engines:
@@ -112,7 +116,9 @@ class Graph:
             for (engine, key), observed in node.writes.items():
                 if key == "should_terminate" and engine in self.engines:
                     look = {"style": "solid" if observed else "dashed", "color": _BLUE, "fontcolor": _BLUE}
-                    dot.edge(ids[node], f"e{engine}_COMPLETED", " stops ", constraint="false", **look)
+                    dot.edge(
+                        ids[node], f"e{engine}_COMPLETED", " stops ", constraint=str(engine != node.engine), **look
+                    )
         for writer, reader, keys, observed in self._flows():
             stale = self._runs_before(reader, writer)
             color = _RED if stale else _GREY if keys == ["output"] else _BLUE
@@ -148,8 +154,9 @@ class Graph:
                 look |= {"style": "rounded,dashed", "fontcolor": _GREY, "color": _GREY} if node.calls == 0 else {}
                 name = f"step: {node.name}" if event == STEP else node.name
                 cluster.node(chain[-1], _label(name, *facts), group=str(engine), **look)
-        for above, below in zip(chain, chain[1:], strict=False):  # noqa: RUF007
-            cluster.edge(above, below, color=_GREY, weight="50", arrowsize="0.5")
+        for above, below in pairwise(chain):
+            stretches = below == f"e{engine}_COMPLETED"  # to below a handler that stops this engine
+            cluster.edge(above, below, color=_GREY, weight="10" if stretches else "50", arrowsize="0.5")
 
     def _flows(self) -> Iterator[tuple[Node, Node, list[str], bool]]:
         for writer in self.nodes:

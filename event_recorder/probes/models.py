@@ -6,7 +6,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -94,7 +94,8 @@ def subclasses(base: type) -> set[type]:
 def instances(*bases: type) -> list[Any]:
     """Every live instance. This takes tens of milliseconds; `isinstance` would also wake lazy proxies."""
     kinds = {id(kind) for base in bases for kind in subclasses(base)}
-    return [thing for thing in gc.get_objects() if id(type(thing)) in kinds]
+    things = gc.get_objects()
+    return list(compress(things, map(kinds.__contains__, map(id, map(type, things)))))
 
 
 def _wrapped_field(module: nn.Module) -> str | None:

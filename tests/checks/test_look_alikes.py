@@ -224,6 +224,15 @@ def slow_data_and_slow_handler_but_once():
 
 
 @healthy
+def dead_relu_but_a_bias_that_cancels_out():
+    class Siamese(Lab):
+        def loss(self, batch):
+            return (9 - (self.net(batch.x) - self.net(-batch.x)).abs()).relu().mean()
+
+    Siamese(lr=0.01).fit()
+
+
+@healthy
 def swallowed_exception_but_caught_by_the_step_itself():
     class Skipping(Lab):
         def iterate(self, engine, batch):

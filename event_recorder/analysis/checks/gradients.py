@@ -239,13 +239,13 @@ def dead_relu(evidence: Evidence) -> Iterator[Sign]:
         )
         is_dead = (until - since >= max(8, min(len(steps) / 4, 200))) & (until == len(steps))
         behind = is_dead & _keys(rows).isin(rectified)
-        if not behind.any():
-            continue
+        if rows.parameter[behind].str.endswith("bias").all():
+            continue  # a bias alone may cancel out, as in the difference of two embeddings
         row = first(steps.iloc[since[behind][-1] :])
         if pd.notna(row.engine_id) and losses(evidence.reader, row.engine_id).loss.tail(1).eq(0).any():
             continue  # a hinge loss that has been met
         names = evidence.names(rows[behind])
-        subject = next((name for name in reversed(names) if not name.endswith("bias")), names[-1])
+        subject = next(name for name in reversed(names) if not name.endswith("bias"))
         message = (
             f"The ReLU or clamp after {subject} passes nothing: {listing(evidence.names(rows[is_dead]), 8)} had a "
             f"gradient of exactly zero in the last {len(steps) - since[behind][-1]} of {len(steps)} steps."
