@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint benchmark kills upstream faults
+.PHONY: demo test lint docs benchmark kills upstream faults
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -22,6 +22,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)  ## Write what is generated: the tables page, the pictures and the notebooks' outputs
+	$(BIN)/python docs/generate.py
 
 benchmark: $(READY)  ## Every figure in docs/performance.md. ONLY="dispatch models" runs some
 	$(BIN)/python analysis/benchmarks/run.py $(ONLY)

@@ -31,7 +31,7 @@ trainer.add_event_handler(Events.EPOCH_STARTED, LRScheduler(torch.optim.lr_sched
 @trainer.on(Events.EPOCH_COMPLETED)
 def validate(engine):
     metrics = evaluator.run(val_loader).metrics
-    print(f"epoch {engine.state.epoch}: accuracy {metrics['accuracy']:.3f}, loss {metrics['loss']:.3f}")
+    print(f"epoch {engine.state.epoch}: accuracy {metrics['accuracy']:.3f}")
 
 
 stopper = EarlyStopping(3, lambda engine: -engine.state.metrics["loss"], trainer)

@@ -1,0 +1,125 @@
+"""The README, the pages under docs/ and the notebooks say what is so: their examples run, and their lists are whole."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+import event_recorder as er
+from event_recorder.analysis.checks import KINDS
+from event_recorder.cli.parser import build_parser
+from event_recorder.settings import VARIABLES
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def page(name):
+    return (ROOT / name).read_text()
+
+
+def blocks(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def python_in(name):
+    return blocks(page(name), "python")
+
+
+def test_examples_that_read_a_recording(script):
+    script(page("analysis/examples/train.py"))
+    names = ("README.md", "docs/recording.md", "docs/handlers.md", "docs/checks.md", "docs/analysis.md")
+    examples = [block for name in names for block in python_in(name) if "def test_" not in block]
+    assert "Accuracy.completed" in script("\n".join(examples), on=None).stdout
+
+
+def test_debugging_examples(script):
+    training, replay = python_in("docs/debugging.md")
+    assert script(training, on=None).stderr.count("gradients  norm") == 2
+    script(training.replace("lr=0.1", "lr=1e12"), SAVE="nonfinite", DIR="diverged")
+    script(training + replay, on=None)
+
+
+def test_testing_examples(pytester):
+    source = "\n".join([*python_in("docs/testing.md"), *(b for b in python_in("README.md") if "def test_" in b)])
+    first, second = (f"    trainer.add_event_handler(Events.EPOCH_COMPLETED, {f})\n" for f in ("validate", "save_best"))
+    pytester.makepyfile(test_right=source, test_wrong=source.replace(first + second, second + first))
+    result = pytester.runpytest_subprocess("test_right.py", "test_wrong.py::test_validation_comes_before_saving")
+    result.assert_outcomes(passed=source.count("def test_"), failed=1)
+    (failure,) = blocks(page("docs/testing.md"), "text")
+    for line in failure.split("Handlers:")[0].splitlines():
+        assert line in result.stdout.str()
+
+
+def test_the_recipes_for_a_table_a_probe_and_a_check(script, tmp_path):
+    table, probe, check = python_in("docs/architecture.md")
+    package = Path(shutil.copytree(ROOT / "event_recorder", tmp_path / "event_recorder"))
+    imports = "from event_recorder.probes.optimizer import *\n"
+    for file, old, new in (
+        ("schema.py", "_TABLES = (\n", f"_TABLES = (\n{table},"),
+        ("probes/__init__.py", "engine, optimizer", "engine, seeds, optimizer"),
+        ("analysis/checks/schedules.py", "def _calls(", f"{check}\ndef _calls("),
+    ):
+        (package / file).write_text((package / file).read_text().replace(old, new))
+    (package / "probes" / "seeds.py").write_text(imports + probe)
+    source = """
+        import event_recorder as er, torch
+        from ignite.engine import Engine
+        with er.record() as recording:
+            Engine(lambda engine, batch: torch.manual_seed(7)).run([0], 3)
+        print(recording.check())
+    """
+    assert "Seed 7 is set in 3 epochs." in script(source, on=None).stdout
+
+
+def test_the_readme_shows_real_output(script, cli, tmp_path):
+    def plain(text):  # without folders and numbers, which vary by machine
+        return re.sub(r"\S*\w\.py|[\d.]*\d", "", " ".join(text.split())).split()
+
+    trace, findings = blocks(page("README.md"), "text")
+    script(page("analysis/examples/train.py"))
+    assert plain(cli("trace", tmp_path / "ignite_debug")[1])[: len(plain(trace))] == plain(trace)
+    script(page("analysis/examples/faulty.py"))
+    assert plain(cli("check", tmp_path / "ignite_debug")[1]) == plain(findings)
+
+
+def test_commands_and_variables_are_valid():
+    lines = [line for path in PAGES for block in blocks(path.read_text(), "sh") for line in block.splitlines()]
+    assert len(lines) > 20
+    for words in (shlex.split(line, comments=True) for line in lines):
+        if words[0] == "event-recorder":
+            build_parser().parse_args(words[1:])
+        for name, _, value in (word.partition("=") for word in words if word.startswith("IGNITE_")):
+            VARIABLES[name][1](value)
+
+
+def test_the_lists_are_whole():
+    recording = page("docs/recording.md")
+    assert re.findall(r"^\| `(IGNITE_\w+)` \|", recording, re.MULTILINE) == list(VARIABLES)
+    assert sorted(re.findall(r"^\| `([a-z]+-[a-z-]+)` \|", page("docs/checks.md"), re.MULTILINE)) == KINDS
+    for module in (er, er.testing, er.analysis):
+        row = re.search(rf"^\| `{module.__name__}` \|(.*)", recording, re.MULTILINE)[1]
+        assert sorted(re.findall(r"`(\w+)`", row)) == sorted(module.__all__)
+    assert page("docs/tables.md") == runpy.run_path(ROOT / "docs" / "generate.py")["tables_page"](), "run make docs"
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / file if file else path
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("name", ["tour", "slow", "nan"])
+def test_notebooks_run(name, tmp_path):
+    notebook = nbformat.read(ROOT / "analysis" / f"{name}.ipynb", 4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=240)
+    assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
