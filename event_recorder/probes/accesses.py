@@ -143,7 +143,7 @@ class _Walk:
         names |= zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
         names |= {**(function.__kwdefaults__ or {}), **dict(zip(positional, args, strict=False)), **kwargs}
         self.use(*args[len(positional) :])
-        scope = ChainMap(names, function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+        scope = ChainMap(names, function.__globals__, function.__builtins__)
         self._stack.append(code)
         self._calls += 1
         for statement in node.body if isinstance(node.body, list) else [node.body]:
