@@ -19,7 +19,7 @@ from event_recorder.values import MAX_LEAVES, dtype_name, host_number, is_array,
 
 _FINGERPRINT, _LIVE_GRAPHS = STATISTICS, STATISTICS + 1
 _MOST_GRAPHS = 64
-_pack = struct.Struct("<7d").pack
+_pack = struct.Struct("7d").pack
 _CHANNELS = {"batch": "data", "output": "output"}
 #: path, shape, dtype, device, has_graph
 _Leaf = tuple[str, tuple[int, ...], str, str | None, bool]
@@ -42,7 +42,7 @@ def note_value(run: Run, source: str, value: Any) -> None:
     try:
         site = _NUMBER_SITES[source].get(type(value))
         if site is not None and -1e300 < value < 1e300:  # a loss or an index: the commonest case, at its cheapest
-            stream.rows(site, _pack(value, value, value, 0, 0, value, NULL))
+            stream.rows(site, _pack(value, value, value, 0.0, 0.0, value, NULL))
         elif (found := leaves(value)) and can_measure():
             _note_leaves(run, source, found)
     except Exception as error:

@@ -15,29 +15,35 @@ BLOCK = 16 * ROW
 _ONES = np.ones((ROW, 1), np.float32)
 
 
-def row_moments(rows: NDArray[Any]) -> tuple[NDArray[Any], ...]:
-    """Sum of squares, minimum, maximum and sum of each row of at most `ROW` values."""
+def _sums(rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     stacked = rows[:, None, :]
-    squares = (stacked @ rows[:, :, None]).ravel()
-    return squares, rows.min(1), rows.max(1), (stacked @ _ONES[: rows.shape[1]]).ravel()
+    return (stacked @ rows[:, :, None]).ravel(), (stacked @ _ONES[: rows.shape[1]]).ravel()
+
+
+def row_moments(rows: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+    """Sum of squares, sum, minimum and maximum of each row of at most `ROW` values."""
+    return *_sums(rows), rows.min(1), rows.max(1)
 
 
 def moments(blocks: Iterable[NDArray[Any]]) -> tuple[float, ...]:
     """The same four, for one tensor that comes as flat blocks."""
     parts = []
+    ends: list[float] = []
     for block in blocks:
         whole = len(block) - len(block) % ROW
         if whole:
-            parts.append(row_moments(block[:whole].reshape(-1, ROW)))
+            parts.append(_sums(block[:whole].reshape(-1, ROW)))
         if whole < len(block):
-            parts.append(row_moments(block[None, whole:]))
-    squares, lows, highs, sums = (np.concatenate(column, dtype=np.float64) for column in zip(*parts, strict=True))
-    return squares.sum(), lows.min(), highs.max(), sums.sum()
+            parts.append(_sums(block[None, whole:]))
+        ends += block.min(), block.max()
+    squares, sums = np.concatenate(parts, axis=1).sum(1, np.float64)
+    extremes = np.array(ends)  # Python's `min` would drop a NaN
+    return squares, sums, extremes.min(), extremes.max()
 
 
 def finish(raw: Floats, counts: Floats) -> tuple[Floats, NDArray[np.bool_]]:
     """Turn moments into norm, min, max, mean, std and non-finite count, and say which rows float32 may have spoilt."""
-    squares, lows, highs, sums = raw.T
+    squares, sums, lows, highs = raw.T
     mean = sums / counts
     mean_square = squares / counts
     variance = mean_square - mean * mean

@@ -1,5 +1,7 @@
 """Statistics of many tensors at once, whatever their kind."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
@@ -18,8 +20,10 @@ STATISTICS = 6
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NEEDS_DOUBLE = (torch.float64, torch.int64, torch.int32)
+_STACK = 8 * ROW  # values; their copy and its source fit in the cache together
 _SAMPLE = 1024
 _WEIGHTS = 1 + np.arange(_SAMPLE) * 0.6180339887498949 % 1
+_Group = tuple[list[int], list[torch.Tensor]]
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -47,48 +51,52 @@ def plain(tensor: torch.Tensor) -> torch.Tensor | None:
 def summarise(tensors: Sequence[torch.Tensor | None], spare_columns: int = 0) -> Numbers:
     """One row of `STATISTICS` for each tensor. Complex values count by magnitude; what cannot be read stays null."""
     numbers = Numbers(len(tensors), STATISTICS + spare_columns)
-    tensors = list(tensors)
-    groups: dict[tuple[Any, ...], list[int]] = {}
-    for row, tensor in enumerate(tensors):
-        if tensor is None:
-            continue
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_complex():
-            is_sparse = tensor.layout is not torch.strided
-            tensors[row] = values = plain(tensor)
-            if values is None:
-                continue
-            if is_sparse and tensor.numel():
-                numbers.then.append(partial(_with_implicit_zeros, row, values.numel(), tensor.numel()))
-            tensor = values
-        groups.setdefault((tensor.shape, tensor.dtype, tensor.device), []).append(row)
-
     on_this_side = []
     with torch.no_grad():
-        for rows in groups.values():
-            members: list[Any] = [tensors[row] for row in rows]
-            if members[0].is_meta or members[0].is_quantized:
+        for rows, members in _groups(tensors, numbers):
+            first = members[0]
+            if first.is_meta or first.is_quantized:
                 continue
-            if members[0].numel() == 0:
+            if first.numel() == 0:
                 numbers.values[rows, NORM] = numbers.values[rows, NONFINITE] = 0
-            elif on_host(members[0]):
+            elif on_host(first):
                 on_this_side.append((rows, members))
             else:
                 for chosen, stacked in _stacks(rows, members):
-                    numbers.waiting.append(((chosen, slice(STATISTICS)), device.row_statistics(stacked)))
+                    statistics = device.row_statistics(stacked.reshape(len(chosen), -1))
+                    numbers.waiting.append(((chosen, slice(STATISTICS)), statistics))
         if on_this_side:
             _summarise_on_host(on_this_side, numbers.values)
     return numbers
 
 
+def _groups(tensors: Sequence[Any], numbers: Numbers) -> Iterator[_Group]:
+    """Dense, real tensors of one shape and kind, with their rows. The loop runs for every parameter of every step."""
+    groups: defaultdict[tuple[Any, ...], _Group] = defaultdict(lambda: ([], []))
+    strided = torch.strided
+    for row, given in enumerate(tensors):
+        tensor = given
+        if type(given) not in _PLAIN or given.layout is not strided or given.is_nested:
+            if given is None or (tensor := plain(given)) is None:
+                continue
+            if given.layout is not strided and given.numel():
+                numbers.then.append(partial(_with_implicit_zeros, row, tensor.numel(), given.numel()))
+        rows, members = groups[tensor.shape, tensor.dtype, tensor.is_cpu or tensor.device]
+        rows.append(row)
+        members.append(tensor)
+    for (_, dtype, _), (rows, members) in groups.items():
+        yield rows, [member.abs() for member in members] if dtype.is_complex else members
+
+
 def _stacks(rows: list[int], members: list[torch.Tensor]) -> Iterator[tuple[list[int], torch.Tensor]]:
-    """Tensors of one shape as the rows of matrices, so that small ones share their calls."""
-    step = BLOCK // members[0].numel()
+    """Tensors of one shape, stacked so that small ones share their calls."""
+    step = _STACK // members[0].numel()
     for start in range(0, len(rows), step or 1):
-        stacked = torch.stack(members[start : start + step]) if step else _flat(members[start])[None]
-        yield rows[start : start + (step or 1)], stacked.reshape(len(stacked), -1)
+        stacked = torch.stack(members[start : start + step]) if step else _flat(members[start])
+        yield rows[start : start + (step or 1)], stacked
 
 
-def _summarise_on_host(groups: list[tuple[list[int], list[torch.Tensor]]], out: Floats) -> None:
+def _summarise_on_host(groups: list[_Group], out: Floats) -> None:
     order = [row for rows, _ in groups for row in rows]
     tensors = [member for _, members in groups for member in members]
     raw, counts = np.empty((4, len(order))), np.empty(len(order))
@@ -102,7 +110,7 @@ def _summarise_on_host(groups: list[tuple[list[int], list[torch.Tensor]]], out: 
                     at += 1
                 continue
             for chosen, stacked in _stacks(rows, members):
-                raw[:, at : at + len(chosen)] = host.row_moments(_floating(stacked).numpy())
+                raw[:, at : at + len(chosen)] = host.row_moments(_floating(stacked).numpy().reshape(-1, count))
                 at += len(chosen)
         stats, doubtful = host.finish(raw.T, counts)
         for at in np.flatnonzero(doubtful).tolist():
@@ -146,11 +154,19 @@ def fingerprint(tensor: torch.Tensor) -> float | torch.Tensor | None:
     values = plain(tensor)
     if values is None or values.numel() == 0:
         return None
-    sample = values.reshape(-1)[:: -(-values.numel() // _SAMPLE) | 1]
-    wide = sample.to(device.widest(sample), copy=True).nan_to_num_(0.0, 0.0, 0.0)
+    stride = -(-values.numel() // _SAMPLE) | 1
     if on_host(values):
-        return float(np.einsum("i,i", wide.numpy(), _WEIGHTS[: len(wide)]))
+        return _host_fingerprint(values.reshape(-1)[::stride].to(torch.float64, copy=True).numpy())
+    wide = values.reshape(-1)[::stride].to(device.widest(values), copy=True).nan_to_num_(0.0, 0.0, 0.0)
     return (wide * _weights_on(wide.device, wide.dtype)[: len(wide)]).sum()
+
+
+def _host_fingerprint(sample: Floats) -> float:
+    weights = _WEIGHTS[: len(sample)]
+    total = float(np.einsum("i,i", sample, weights))  # unlike `dot`, it never warns
+    if math.isfinite(total):
+        return total
+    return float(np.einsum("i,i", np.nan_to_num(sample, posinf=0, neginf=0), weights))
 
 
 @cache
