@@ -36,7 +36,7 @@ def losses(reader: Reader, engine_id: int) -> pd.DataFrame:
 def gradient_norms(reader: Reader) -> pd.DataFrame:
     """The total `norm` at each optimizer step, in order, for a reader of one process."""
     results = {"squares": (lambda part: pc.multiply(part["norm"], part["norm"]), "sum"), "seq": ("seq", "min")}
-    steps = totals(reader, "grad_stats", ["timestamp", ("optimizer_id"), *ITERATION], results, using=["norm"])  # type: ignore[arg-type]
+    steps = totals(reader, "grad_stats", ["timestamp", "optimizer_id", *ITERATION], results, using=["norm"])  # type: ignore[arg-type]
     return steps.assign(norm=np.sqrt(floats(steps.squares))).drop(columns=["timestamp", "squares"])
 
 

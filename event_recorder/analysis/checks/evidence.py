@@ -25,6 +25,11 @@ def is_true(column: pd.Series) -> Any:
     return column.fillna(False).to_numpy(bool)
 
 
+def last_weight(names: list[str]) -> str:
+    """The parameter nearest to the loss, by which a layer is known: its weight rather than its bias."""
+    return next((name for name in reversed(names) if not name.endswith("bias")), names[-1])
+
+
 class Evidence:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader

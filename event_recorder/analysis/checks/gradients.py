@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from event_recorder.analysis.checks.evidence import PARAMETER, Evidence, first, is_true
-from event_recorder.analysis.checks.findings import Sign, check
+from event_recorder.analysis.checks.evidence import PARAMETER, Evidence, first, is_true, last_weight
+from event_recorder.analysis.checks.findings import Severity, Sign, check
 from event_recorder.analysis.curves import ITERATION, losses
 from event_recorder.text import listing, plural
 
@@ -54,9 +54,7 @@ def missing_zero_grad(evidence: Evidence) -> Iterator[Sign]:
     "gradients-discarded",
     needs="optim grads",
     explains="dead-relu",
-    hint=(
-        "Clear gradients right after the optimizer's step, not between a backward pass and the step that should use it."
-    ),
+    hint="Clear gradients right after the optimizer's step, not between a backward pass and the step that needs it.",
 )
 def gradients_discarded(evidence: Evidence) -> Iterator[Sign]:
     fates, emptied = [], []
@@ -175,21 +173,16 @@ def parameter_not_in_optimizer(evidence: Evidence) -> Iterator[Sign]:
         learning = rows[rows.training.fillna(True).to_numpy(bool)]
         rows = learning if len(learning) else rows
         names, hint = evidence.names(rows), None
+        severity: Severity = "warning" if len(learning) else "note"
         if not rows.registered.fillna(True).all():
+            severity = "error"
             hint = "These layers sit in a plain list or dict; use nn.ModuleList, nn.ModuleDict or nn.ParameterList."
         message = (
             f"{plural(len(names), 'parameter')} got gradients but never changed, as no optimizer holds them: "
             f"{listing(names, 8)}."
         )
         location = next(iter(evidence.parameters.location.dropna()), None)
-        yield Sign(
-            "error" if hint else "warning" if len(learning) else "note",
-            listing(names),
-            first(rows),
-            message,
-            location,
-            hint,
-        )
+        yield Sign(severity, listing(names), first(rows), message, location, hint)
 
 
 @check(
@@ -215,8 +208,8 @@ def detached_graph(evidence: Evidence) -> Iterator[Sign]:
             f"The loss does not depend on {plural(len(names), 'trainable parameter')}, which had no gradient in "
             f"{row.trainable} steps: {listing(names, 8)}."
         )
-        severity = "note" if _keys(rows).isin(resting).all() else "warning"
-        yield Sign(severity, listing(names), row, message, evidence.optimizer_location(row.optimizer_id))  # type: ignore[arg-type]
+        severity: Severity = "note" if _keys(rows).isin(resting).all() else "warning"
+        yield Sign(severity, listing(names), row, message, evidence.optimizer_location(row.optimizer_id))
 
 
 @check(
@@ -245,7 +238,7 @@ def dead_relu(evidence: Evidence) -> Iterator[Sign]:
         if pd.notna(row.engine_id) and losses(evidence.reader, row.engine_id).loss.tail(1).eq(0).any():
             continue  # a hinge loss that has been met
         names = evidence.names(rows[behind])
-        subject = next(name for name in reversed(names) if not name.endswith("bias"))
+        subject = last_weight(names)
         message = (
             f"The ReLU or clamp after {subject} passes nothing: {listing(evidence.names(rows[is_dead]), 8)} had a "
             f"gradient of exactly zero in the last {len(steps) - since[behind][-1]} of {len(steps)} steps."

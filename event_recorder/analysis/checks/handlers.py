@@ -109,9 +109,8 @@ def handler_order(evidence: Evidence) -> Iterator[Sign]:
                     f"({short_location(str(writer.location))}) sets it to {change.after_text}, so it sees the "
                     "value from the time before, or none."
                 )
-                yield Sign(
-                    "error" if by_name else "note" if fresh else "warning", call.handler, shown, message, call.location
-                )
+                doubt: Severity = "note" if fresh else "warning"
+                yield Sign("error" if by_name else doubt, call.handler, shown, message, call.location)
 
 
 @check(
@@ -150,16 +149,11 @@ def duplicate_handler(evidence: Evidence) -> Iterator[Sign]:
 @check(
     "handler-never-fires",
     needs="events",
-    hint=(
-        "Check its engine, event and filter. An evaluator's counters start again in each run, so filter on the trainer."
-    ),
+    hint="Check its engine, event and filter. An evaluator's counters restart in each run, so filter on the trainer.",
 )
 def handler_never_fires(evidence: Evidence) -> Iterator[Sign]:
-    if (
-        evidence.outcomes - {"completed", "terminated"}
-        or evidence.reader.gaps()
-        or "skip" in evidence.manifest.settings
-    ):
+    was_cut_short = evidence.outcomes - {"completed", "terminated"}
+    if was_cut_short or evidence.reader.gaps() or "skip" in evidence.manifest.settings:
         return
     rows, times = evidence.registrations, evidence.handler_times
     gone = {*times.handler_id[times.calls > 0], *rows.handler_id[rows.action == "removed"]}
@@ -178,10 +172,8 @@ def _why_filtered(evidence: Evidence, row: Any, reached: int) -> tuple[Severity,
     essential = _ESSENTIAL.search(row.handler) is not None
     if len(runs) > 1 and period and reached >= int(period[1]):
         matters = essential or not row.event.startswith(("ITERATION", "GET_BATCH"))
-        return (
-            "warning" if matters else "note",
-            f"{reason}, as the engine's counters restarted in each of its {len(runs)} runs",
-        )
+        reason += f", as the engine's counters restarted in each of its {len(runs)} runs"
+        return "warning" if matters else "note", reason
     # A logger with a long interval, or a run that stopped early, is no fault.
     matters = evidence.outcomes == {"completed"} and (essential or str(row.filter).startswith("once"))
     return "warning" if matters else "note", reason
@@ -189,13 +181,11 @@ def _why_filtered(evidence: Evidence, row: Any, reached: int) -> tuple[Severity,
 
 def _why_unreached(evidence: Evidence, row: Any) -> tuple[Severity, str]:
     if evidence.start_of(row.target_engine_id) is None:
-        matters = _ESSENTIAL.search(row.handler) and evidence.outcomes == {"completed"}
+        matters = _ESSENTIAL.search(row.handler) is not None and evidence.outcomes == {"completed"}
         return "warning" if matters else "note", "its engine never ran"
     if row.event in BUILTIN_EVENTS:
-        return "warning" if row.event in (
-            *FETCH_EVENTS,
-            "STARTED",
-        ) else "note", "the event was not fired after it was attached"
+        matters = row.event in (*FETCH_EVENTS, "STARTED")
+        return "warning" if matters else "note", "the event was not fired after it was attached"
     fires = evidence.accesses[evidence.accesses.access == "fire"]
     fires = fires[(fires.target_engine_id == row.target_engine_id) & (fires.key.isna() | (fires.key == row.event))]
     if "state" in evidence.reader.channels and fires.empty:

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from event_recorder.analysis.checks.evidence import PARAMETER, PLACE, Evidence, first, is_true
-from event_recorder.analysis.checks.findings import Sign, check
+from event_recorder.analysis.checks.evidence import PARAMETER, PLACE, Evidence, first, is_true, last_weight
+from event_recorder.analysis.checks.findings import Severity, Sign, check
 from event_recorder.analysis.curves import SCALAR_OUTPUT, loss_path, losses
 from event_recorder.analysis.reduce import floats
 from event_recorder.storage.reader import to_pandas
@@ -72,11 +72,8 @@ def non_finite(evidence: Evidence) -> Iterator[Sign]:
         window &= (pc.field("iteration") > since) & (pc.field("iteration") <= alarm.iteration) & _BROKEN
     batches = _earliest(evidence, "tensors", ["path", "nonfinite"], window & (pc.field("source") == "batch"))
     habitual = _earliest(evidence, "tensors", ["path"], _BROKEN & (pc.field("source") == "batch"))
-    batches = batches[
-        ~batches.path.isin(
-            habitual[is_true(habitual.iteration <= since) & is_true(habitual.engine_id == alarm.engine_id)].path
-        )
-    ]
+    habitual = habitual[is_true(habitual.iteration <= since) & is_true(habitual.engine_id == alarm.engine_id)]
+    batches = batches[~batches.path.isin(habitual.path)]
     results = _earliest(evidence, "tensors", ["path"], window & SCALAR_OUTPUT)
     lead_up = _lead_up(evidence, alarm)
     if len(batches):
@@ -94,11 +91,11 @@ def non_finite(evidence: Evidence) -> Iterator[Sign]:
         message = f"The forward pass made {_leaf('output', row)} NaN or infinite from a finite batch.{lead_up}"
         yield Sign("error", _leaf("output", row), row, message)
     elif is_metric:
-        severity = "warning" if "loss" in alarm.name.lower() else "note"
-        yield Sign(severity, f"metrics.{alarm.name}", alarm, (f"The metric {alarm.name} is NaN or infinite."))  # type: ignore[arg-type]
+        severity: Severity = "warning" if "loss" in alarm.name.lower() else "note"
+        yield Sign(severity, f"metrics.{alarm.name}", alarm, f"The metric {alarm.name} is NaN or infinite.")
     else:
         names = evidence.names(gradients[gradients.timestamp == alarm.timestamp])
-        subject = next((name for name in reversed(names) if not name.endswith("bias")), names[-1])
+        subject = last_weight(names)
         message = (
             f"The backward pass made NaN or infinite gradients from a finite batch and output, in {listing(names, 8)}. "
             f"The last of them is {subject}, so look between it and the loss, as for sqrt(0) or log(0).{lead_up}"
@@ -133,10 +130,9 @@ def exploding_gradients(evidence: Evidence) -> Iterator[Sign]:
             continue
         usual = min(norms[0], np.median(norms[:10]))
         late = np.median(norms[-max(1, min(5, len(norms) // 4)) :])
-        has_grown = late >= 100 * max(usual, np.median(norms[: len(norms) // 2]) / 10, 1) and _loss_has_risen(
-            evidence, first(steps)
-        )
-        has_grown |= late >= 1000 * max(usual, 1) and _loss_has_risen(evidence, first(steps))
+        first_half = np.median(norms[: len(norms) // 2])
+        limit = min(100 * max(usual, first_half / 10, 1), 1000 * max(usual, 1))
+        has_grown = late >= limit and _loss_has_risen(evidence, first(steps))
         if not has_grown and np.median(norms) < 1e8:
             continue
         calm = np.flatnonzero(norms < 10 * usual)

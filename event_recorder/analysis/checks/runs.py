@@ -85,15 +85,12 @@ def _misread_metric(
         return f"{name} was not computed anew between its last {len(window)} calls", None
 
     falls, rises = _LOWER_IS_BETTER.search(name), _HIGHER_IS_BETTER.search(name)
-    sign = (
-        1
-        if rises
-        else -1
-        if falls
-        else np.sign(recent[-1] - recent[0])
-        if len(calls) == len(window) >= 3 and settings
-        else 0
-    )
+    if rises or falls:
+        sign = 1 if rises else -1
+    elif settings and len(calls) == len(window) >= 3:  # it never scored an improvement, so its own trend must tell
+        sign = np.sign(recent[-1] - recent[0])
+    else:
+        return None
     threshold = settings.get("threshold") or settings.get("min_delta") or 0
     gain = sign * (recent[-1] - recent[0])
     steady = rises or falls or (sign * np.diff(recent) > 0).all()
@@ -123,28 +120,18 @@ def resume_restarts(evidence: Evidence) -> Iterator[Sign]:
             )
             yield Sign("error", row.engine, row, message, row.location)
     for restore in restores[restores.restored != "engine"].itertuples() if engines.empty else ():
-        steps = evidence.optimizer_steps
-        steps = steps[(steps.optimizer_id == restore.restored_id) & (steps.seq > restore.seq)].dropna(
-            subset="engine_id"
-        )
+        own = evidence.optimizer_steps[evidence.optimizer_steps.optimizer_id == restore.restored_id]
+        steps = own[own.seq > restore.seq].dropna(subset="engine_id")
         # Going back to an earlier state of the same optimizer, as a range test does, is not a resumption.
-        used_before = (
-            evidence.optimizer_steps.optimizer_id[evidence.optimizer_steps.seq < restore.seq] == restore.restored_id
-        ).any()
+        used_before = (own.seq < restore.seq).any()
         if len(steps) and not used_before and first(steps).epoch == 1:
             row = first(steps)
             message = (
                 f"{restore.restored} was restored with its history, but {row.engine} was not and began at epoch 1, so "
                 "schedules, filters and checkpoint names start over."
             )
-            yield Sign(
-                "warning",
-                row.engine,
-                row,
-                message,
-                restore.location,
-                "Save and load the engine along with the model and the optimizer.",
-            )
+            hint = "Save and load the engine along with the model and the optimizer."
+            yield Sign("warning", row.engine, row, message, restore.location, hint)
 
 
 @check(

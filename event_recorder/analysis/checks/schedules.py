@@ -15,18 +15,8 @@ from event_recorder.text import plural
 
 def _calls(evidence: Evidence) -> pd.DataFrame:
     """A row for each call: that of its first parameter group."""
-    columns = [
-        *PLACE,
-        "parent_seq",
-        "timestamp",
-        "scheduler",
-        "scheduler_id",
-        "optimizer",
-        "optimizer_id",
-        "group",
-        "before",
-        "after",
-    ]
+    parties = ["scheduler", "scheduler_id", "optimizer", "optimizer_id", "group"]
+    columns = [*PLACE, "parent_seq", "timestamp", *parties, "before", "after"]
     calls = evidence.table("scheduler_steps", columns, IN_ENGINE & (pc.field("setting") == "lr"))
     return calls.drop_duplicates(["timestamp", "scheduler_id"])
 
@@ -51,9 +41,8 @@ def scheduler_wrong_cadence(evidence: Evidence) -> Iterator[Sign]:
     horizons = evidence.table("schedulers").dropna(subset="horizon").set_index("scheduler_id").horizon.to_dict()
     for scheduler_id, calls in _calls(evidence).groupby("scheduler_id"):
         row, horizon = first(calls), horizons.get(scheduler_id)
-        steps = evidence.optimizer_steps[evidence.optimizer_steps.optimizer_id == row.optimizer_id].dropna(
-            subset="epoch"
-        )
+        steps = evidence.optimizer_steps.dropna(subset="epoch")
+        steps = steps[steps.optimizer_id == row.optimizer_id]
         if steps.empty:
             continue
         epochs = _epochs(steps)
@@ -73,9 +62,8 @@ def scheduler_wrong_cadence(evidence: Evidence) -> Iterator[Sign]:
                 f"{row.scheduler} was planned for {horizon} calls, the run's number of iterations, but is stepped "
                 f"once an epoch ({len(calls)} times)."
             )
-            yield Sign(
-                "error", row.scheduler, row, message, _location(evidence, row), "Step the scheduler every iteration."
-            )
+            hint = "Step the scheduler every iteration."
+            yield Sign("error", row.scheduler, row, message, _location(evidence, row), hint)
 
 
 def _too_fast(rates: Any, initial: float, horizon: int | None, epochs: int, per_epoch: float) -> tuple[int, str] | None:
@@ -94,19 +82,11 @@ def _too_fast(rates: Any, initial: float, horizon: int | None, epochs: int, per_
                 f"{rates[-1]:.3g}"
             )
             return int(falls[0]) if len(falls) else 0, text
-    if (
-        horizon
-        and 1 < horizon <= epochs
-        and horizon < per_epoch
-        and rates[: horizon + 1].min() <= peak / 2
-        and rates[0] >= peak / 2
-    ):
-        return (
-            0,
-            f"its schedule is {horizon} calls long, which fits {epochs} epochs, and was over after {horizon} "
-            "iterations",
-        )
-    return None
+    if not (horizon and 1 < horizon <= epochs and horizon < per_epoch):
+        return None
+    has_decayed = rates[: horizon + 1].min() <= peak / 2 <= rates[0]
+    text = f"its schedule is {horizon} calls long, which fits {epochs} epochs, and was over after {horizon} iterations"
+    return (0, text) if has_decayed else None
 
 
 def _undone(calls: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
@@ -143,12 +123,8 @@ def scheduler_no_effect(evidence: Evidence) -> Iterator[Sign]:
             yield Sign("error", row.scheduler, first(ignored), message, _location(evidence, row))
 
     # The last to be made, as the others are parts of it or have been replaced.
-    for made in (
-        evidence.table("schedulers")
-        .sort_values("scheduler_id")
-        .drop_duplicates("optimizer_id", keep="last")
-        .itertuples()
-    ):
+    latest = evidence.table("schedulers").sort_values("scheduler_id").drop_duplicates("optimizer_id", keep="last")
+    for made in latest.itertuples():
         used = steps[steps.optimizer_id == made.optimizer_id]
         if len(used) < 4 or used.lr.nunique() > 1:
             continue
