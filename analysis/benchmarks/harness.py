@@ -11,6 +11,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+Turns = Callable[[Callable[[], None]], None]
+
 
 def interleaved(contenders: dict[str, Callable[[], float | None]], rounds: int) -> dict[str, list[float]]:
     """CPU seconds of each contender in each round, after one round to warm up. One may return its own figure."""
@@ -24,16 +26,18 @@ def interleaved(contenders: dict[str, Callable[[], float | None]], rounds: int) 
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
-def in_lockstep(contenders: dict[str, Callable[[Callable[[], None]], None]]) -> dict[str, float]:
+def in_lockstep(contenders: dict[str, Turns], warm_up: Callable[[], None]) -> dict[str, float]:
     """CPU seconds of each contender, in a fork of its own. They take turns, changing whenever one calls its argument.
 
     A difference of one per cent is lost in a machine's drift unless the turns are as short as a training step.
+    `warm_up` runs in each fork, untimed: a fork's first touch of any page copies it, which no real run pays for.
     """
     context = multiprocessing.get_context("fork")
 
-    def take_turns(contender: Callable[[Callable[[], None]], None], pipe: Connection) -> None:
+    def take_turns(contender: Turns, pipe: Connection) -> None:
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         pipe.recv()
+        warm_up()
         began = time.process_time()
         contender(lambda: (pipe.send(None), pipe.recv()))
         pipe.send(time.process_time() - began)

@@ -95,17 +95,21 @@ WATCHERS = (
 )
 
 
+def warm_up(workload: Workload) -> None:
+    for watcher in WATCHERS:
+        train(workload, 2, watcher, time.process_time)
+
+
 def main() -> None:
     for name, make, steps, target in (
-        ("ResNet-18 shape", resnet, 100, 0.04),
-        ("Transformer, 4 layers", transformer, 100, 0.02),
+        ("ResNet-18 shape", resnet, 200, 0.04),
+        ("Transformer, 4 layers", transformer, 200, 0.02),
         ("150 Linear(64, 64)", deep, 1000, 0.10),
     ):
         torch.manual_seed(0)
         workload = make()
-        for watcher in WATCHERS:  # imports are not what is measured
-            train(workload, 2, watcher, time.process_time)
-        times = in_lockstep({watcher: partial(train, workload, steps, watcher) for watcher in ("nothing", *WATCHERS)})
+        contenders = {watcher: partial(train, workload, steps, watcher) for watcher in ("nothing", *WATCHERS)}
+        times = in_lockstep(contenders, partial(warm_up, workload))
         report(f"{name}: the step", f"{times['nothing'] / steps * 1e3:.1f} ms")
         for watcher in WATCHERS:
             added = times[watcher] / times["nothing"] - 1
