@@ -108,7 +108,8 @@ def scan(content: bytes, *, verify: bool = True) -> Scan:
         raise DamagedJournal("its header is unreadable")
     # A killed writer may leave one torn record, and then only zeros.
     torn_end = stop + (int(_cells(sizes[stop])) if stop < len(cells) else 0)
-    garbage = torn_end > len(cells) or cells["word"][torn_end:].any()
+    overruns = torn_end > len(cells) and cells["word"][stop] != 0
+    garbage = overruns or cells["word"][torn_end:].any()
     found = cells.take(kept)
     return Scan(
         body=body,

@@ -114,6 +114,14 @@ def test_a_truncated_journal_is_named_and_its_beginning_loads(tmp_path, cli):
         assert cli("compact", run)[0] == 0
 
 
+@pytest.mark.parametrize("free", range(4))
+def test_a_journal_that_is_full_or_nearly_so_is_not_damaged(free):
+    whole = scan(JOURNAL)
+    end = len(records.MAGIC) + int(whole.cell[-1]) * records.CELL + len(whole.raw(-1))
+    found = scan(JOURNAL[: end + free * records.CELL])
+    assert (found.damage, len(found.cell)) == (None, len(whole.cell))
+
+
 def test_an_absurd_length_is_refused():
     for at in scan(JOURNAL).cell[[0, 5]] * records.CELL + len(records.MAGIC) + records.CELL:
         assert read_journal(JOURNAL[:at] + struct.pack("<I", 2**32 - 1) + JOURNAL[at + 4 :], last=True).damage
