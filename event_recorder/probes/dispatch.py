@@ -51,13 +51,11 @@ _events: dict[int, _Event] = {}
 class _Call:
     """An entry of a handler list, resolved once for a run."""
 
-    __slots__ = ("args", "attachment", "entry", "filtered", "first", "function", "keywords", "owner", "site_id")
-
     def __init__(self, run: Run, event: _Event, entry: Entry) -> None:
         self.entry = entry  # held, so that its id stays its own
         function, args, self.keywords = entry
-        self.first, others = split_arguments(run.engine, args)
-        self.args = self.first + others
+        self.first, self.others = split_arguments(run.engine, args)
+        self.takes_engine_alone = bool(self.first) and self.first[0] is run.engine and not self.others
         self.filtered = split_filter(function)
         self.function = function if self.filtered is None else self.filtered.handler
         self.attachment = attachment = _introduce(run, event, entry)
@@ -109,7 +107,8 @@ def _fire_event(engine: Any, event_name: Any, *event_args: Any, **event_kwargs: 
 
 def _dispatch(run: Run, event: _Event, handlers: list[Entry], extra: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     __tracebackhide__ = True
-    lane, calls, watch, observers = run.lane, run.calls, run.watch, run.observers
+    lane, calls, watch = run.lane, run.calls, run.watch
+    engine, observers = run.engine, run.observers
     outer = watch.enter() if watch is not None else None
     place = lane.place
     inner = place + DEPTH
@@ -125,18 +124,21 @@ def _dispatch(run: Run, event: _Event, handlers: list[Entry], extra: tuple[Any, 
                 call.keywords.update(keywords)
             if call.filtered is not None and not _passes_filter(call, inner):
                 continue
-            args = call.first + extra + call.args[len(call.first) :] if extra else call.args
             if watch is not None:
                 watch.owner = call.owner
             if observers:
-                _call_observed(run, event, call, args, inner)
+                _call_observed(run, event, call, extra, inner)
             else:
                 record, write = pack(clock(), call.site_id, opening), stream.write  # it also ends the handler before
                 try:
                     write(record)
                 except ValueError:
                     stream.spill(record)
-                call.function(*args, **call.keywords)
+                function = call.function
+                if call.takes_engine_alone and not extra and not call.keywords:
+                    function(engine)  # Python makes a plain call in half the time
+                else:
+                    function(*call.first, *extra, *call.others, **call.keywords)
             if watch is not None:
                 watch.settle()
         if event.ends_epoch or observers:
@@ -191,7 +193,7 @@ def _passes_filter(call: _Call, place: int) -> bool:
     return False
 
 
-def _call_observed(run: Run, event: _Event, call: _Call, args: tuple[Any, ...], place: int) -> None:
+def _call_observed(run: Run, event: _Event, call: _Call, extra: tuple[Any, ...], place: int) -> None:
     __tracebackhide__ = True
     name = call.owner["handler"]
     if [observer for observer in run.observers if observer.skips(run, name, event.name)]:
@@ -201,7 +203,7 @@ def _call_observed(run: Run, event: _Event, call: _Call, args: tuple[Any, ...], 
         mark(call.site_id, place + OPEN)
         for observer in run.observers:
             stack.enter_context(observer.around_handler(run, name, event.name))
-        call.function(*args, **call.keywords)
+        call.function(*call.first, *extra, *call.others, **call.keywords)
 
 
 def _before_handlers(run: Run, event: _Event) -> None:

@@ -17,20 +17,19 @@ _ENGINE_COLUMNS = ("engine", "engine_id", "engine_run")
 def tables_of(journal: Journal, *, last: bool) -> dict[str, pa.Table]:
     """The tables that have rows. Calls in flight belong to a process's `last` journal, to which they are carried."""
     numbers = np.where((journal.count == 0) | (journal.waiting & (not last)), np.int8(NONE), journal.table)
-    contexts = {name: _nullable(journal.counters[:, i], "int") for i, name in enumerate(records.COUNTERS)}
     found = [(table, np.flatnonzero(numbers == number)) for number, table in enumerate(TABLES.values())]
-    return {table.name: _build(journal, table, at, contexts) for table, at in found if len(at)}
+    return {table.name: _build(journal, table, at) for table, at in found if len(at)}
 
 
-def _build(journal: Journal, table: Table, at: Ints, contexts: dict[str, Values]) -> pa.Table:
+def _build(journal: Journal, table: Table, at: Ints) -> pa.Table:
     counts, seq, label = journal.count.take(at), journal.seq.take(at), journal.label.take(at)
     columns = _measured(journal, table, at, counts)
     if counts.max() > 1:
         seq, label, at = expand(seq, counts), expand(label, counts), np.repeat(at, counts)
     context, parent = journal.context.take(at), journal.parent_seq.take(at)
     labels, label = _in_use(journal.labels, label)
-    engines, engine = _in_use(journal.engines, journal.engine.take(context) % len(journal.engines))
-    columns |= {name: values.take(context) for name, values in contexts.items()}
+    engines, engine = _in_use(journal.engines, journal.engine.take(context))
+    columns |= _counters(journal, context)
     columns |= {
         "seq": Values(seq),
         "parent_seq": Values.masked(parent, parent != NONE),
@@ -56,10 +55,24 @@ def _build(journal: Journal, table: Table, at: Ints, contexts: dict[str, Values]
     return pa.Table.from_arrays(arrays, names=[column.name for column in table.columns])
 
 
+def _counters(journal: Journal, context: Ints) -> dict[str, Values]:
+    """An outermost engine's counters are its root's too, and its epoch seldom changes: neither is worked out twice."""
+    rows = journal.counters if context.min() == NONE else journal.counters[:-1]
+    known: dict[bytes, Values] = {}
+    columns = {}
+    for name, numbers in zip(records.COUNTERS, rows.T, strict=True):
+        key = numbers.tobytes()
+        if key not in known:
+            known[key] = _nullable(numbers[:1] if numbers.min() == numbers.max() else numbers, "int").take(context)
+        columns[name] = known[key]
+    return columns
+
+
 def _in_use(items: list[Any], positions: Ints) -> tuple[list[Any], Ints]:
     """The items that `positions` refers to, and the positions among those."""
     if positions.min() == positions.max():
         return [items[positions[0]]], positions
+    positions = positions % len(items) if positions.min() < 0 else positions
     used = np.bincount(positions) > 0
     return [items[i] for i in np.flatnonzero(used).tolist()], (np.cumsum(used) - 1).take(positions)
 
