@@ -60,12 +60,12 @@ def both_ways(name, command, libraries, cwd=None, result=lambda done, folder: (d
             done = subprocess.run(
                 arguments, cwd=cwd or folder, env=os.environ | variables, capture_output=True, text=True
             )
-            steps = er.load(folder).row_count("steps") if switch == "1" and not done.returncode else 0
+            steps = er.load(folder).row_count("steps") if switch == "1" and any(Path(folder).rglob("*.parquet")) else 0
             return done, result(done, Path(folder)), steps
 
     with ThreadPoolExecutor(2) as pool:
         (_, plain, _), (done, recorded, steps) = pool.map(run, ("0", "1"))
-    fine = plain == recorded and (steps > 0 or bool(done.returncode and isinstance(plain, dict)))
+    fine = plain == recorded and steps > 0  # two runs that fail to start are the same, too
     last = "".join(done.stdout.splitlines()[-1:])
     print(f"{'same' if fine else 'DIFFERENT':<10}{name}: {steps:,} steps recorded; {last}", flush=True)
     if not fine:
@@ -95,7 +95,7 @@ def main():
         for name in ("reinforce.py", "actor_critic.py")
     ]
     results.append(both_ways("MONAI SupervisedTrainer", [HERE / "monai_trainer.py"], [installed("monai")]))
-    results += [engine_tests("0.5.5", "0.5.5"), engine_tests("0.4.13", "0.4.13")]
+    results += [engine_tests("0.5.5", "0.5.5"), engine_tests("0.4.13", "0.5.5")]
     return int(not all(results))
 
 
