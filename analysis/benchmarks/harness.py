@@ -1,5 +1,6 @@
 """Timing contenders side by side: interleaved, in process CPU time, on one thread."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
@@ -26,6 +27,13 @@ def interleaved(contenders: dict[str, Callable[[], float | None]], rounds: int) 
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
+def keep_freed_memory() -> None:
+    """Whether glibc gives a step's memory back, to fault it in again, is luck, and moves a step's time by a tenth."""
+    trim_threshold, most_mappings = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
 def in_lockstep(contenders: dict[str, Turns], warm_up: Callable[[], None]) -> dict[str, float]:
     """CPU seconds of each contender, in a fork of its own. They take turns, changing whenever one calls its argument.
 
@@ -36,6 +44,7 @@ def in_lockstep(contenders: dict[str, Turns], warm_up: Callable[[], None]) -> di
 
     def take_turns(contender: Turns, pipe: Connection) -> None:
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        keep_freed_memory()
         pipe.recv()
         warm_up()
         began = time.process_time()
