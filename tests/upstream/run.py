@@ -29,6 +29,12 @@ gymnasium.make = seeded
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
+# Only later releases ship their tests, which import this name. Those of later features fail, recorded or not.
+PYTEST = """
+import sys, pytest, ignite.distributed.comp_models.base as base
+vars(base).setdefault("_torch_version_gt_112", True)
+sys.exit(pytest.main(["--continue-on-collection-errors", *sys.argv[1:]]))
+"""
 
 
 def pip(*args):
@@ -83,7 +89,7 @@ def engine_tests(version, tests_from):
     options = ["-q", "-p", "no:cacheprovider", "-m", "not distributed and not tpu", "--junitxml={folder}/junit.xml"]
     with tempfile.TemporaryDirectory() as tests:  # away from the source's own copy of the package
         os.symlink(source / "tests", Path(tests) / "tests")
-        command = ["-m", "pytest", "tests/ignite/engine", "--rootdir=.", "-c", os.devnull, *options]
+        command = ["-c", PYTEST, "tests/ignite/engine", "--rootdir=.", "-c", os.devnull, *options]
         return both_ways(f"engine tests of {tests_from} on Ignite {version}", command, [library], tests, outcomes)
 
 
