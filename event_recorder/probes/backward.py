@@ -35,7 +35,7 @@ def install(patches: Patches) -> None:
 
 def _backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    watched = None if torch.compiler.is_compiling() else _begin(args[0] if args else kwargs.get("tensors"))
+    watched = None if optimizer.is_compiling() else _begin(args[0] if args else kwargs.get("tensors"))
     if watched is None:
         return original(*args, **kwargs)
     status = RAISED

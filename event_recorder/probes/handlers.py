@@ -15,7 +15,7 @@ from event_recorder.identity import callable_name
 #: The function, its arguments and its keywords.
 Entry = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
-_FILTER_WRAPPER = next(c for c in Engine._handler_wrapper.__code__.co_consts if isinstance(c, types.CodeType))
+_FILTER_WRAPPER = Engine._handler_wrapper(None, print, None, print).__code__  # type: ignore[arg-type]
 _ENGINE_IS_WEAK = "weakref" in Engine._fire_event.__code__.co_names  # from Ignite 0.5.3
 
 

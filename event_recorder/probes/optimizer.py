@@ -28,6 +28,7 @@ from event_recorder.values import host_number, on_host
 
 Original = Callable[..., Any]
 _REQUIRES_GRAD, _HAS_GRAD, _SCALE, _FOUND_INF = range(STATISTICS, STATISTICS + 4)
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # public from torch 2.3
 
 
 @dataclass
@@ -56,7 +57,7 @@ thread = _Thread()
 def install(patches: Patches) -> None:
     patches.wrap(Optimizer, "__init__", _construct)
     patches.wrap(Optimizer, "load_state_dict", _load_state_dict)
-    patches.wrap(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "step", _scaler_step)
+    patches.wrap(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "step", _scaler_step)
     clipping = torch.nn.utils.clip_grad
     if hasattr(clipping, "_clip_grads_with_norm_"):  # which `from torch.nn.utils import clip_grad_norm_` reaches too
         patches.wrap(clipping, "_clip_grads_with_norm_", _clip_with_norm)
@@ -102,7 +103,7 @@ def _note_restored(optimizer: Optimizer) -> None:
 def _clip_with_norm(
     original: Original, parameters: Any, max_norm: Any, total_norm: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if not torch.compiler.is_compiling():  # a graph break here would fail under `fullgraph=True`
+    if not is_compiling():  # a graph break here would fail under `fullgraph=True`
         _note_clipped(parameters, total_norm)
     return original(parameters, max_norm, total_norm, *args, **kwargs)
 
