@@ -1,13 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint docs benchmark kills upstream faults
+.PHONY: demo test oldest lint docs benchmark kills upstream faults
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable ".[dev]"
 	touch $@
 
 demo: $(READY)  ## Record the example and show the recording
@@ -16,6 +17,9 @@ demo: $(READY)  ## Record the example and show the recording
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+oldest:  ## The tests with the oldest versions that pyproject.toml allows. PYTHON is a Python 3.10
+	$(MAKE) test VENV=.cache/oldest CONSTRAINTS=tests/oldest.txt
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,10 +1,13 @@
 """Small trainings for the tests."""
 
 import socket
+from importlib.metadata import version
 
+import pytest
 import torch
 from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
 from ignite.metrics import Accuracy
+from packaging.version import Version
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -27,6 +30,14 @@ def train_step(engine, batch):
     return {"loss": loss.item()}
 trainer = Engine(train_step)
 """
+
+
+def needs(package, oldest, reason):
+    """Skips a test under an older version of the package."""
+    return pytest.mark.skipif(Version(version(package)) < Version(oldest), reason=f"{package} {oldest}: {reason}")
+
+
+needs_cpu_scaler = needs("torch", "2.4", "GradScaler and fused optimizers on the CPU")
 
 
 def idle(engine, batch):

@@ -52,7 +52,8 @@ def test_importing_loads_nothing_heavy_and_writes_nothing(script, tmp_path, on):
 
 def test_a_script_that_runs_no_engine_writes_nothing(script, tmp_path):
     done = script(
-        TRAINING + "trainer.add_event_handler(Events.STARTED, print)\nprint('pyarrow' in sys.modules)", LEVEL="loud"
+        TRAINING + "trainer.add_event_handler(Events.STARTED, lambda: None)\nprint('pyarrow' in sys.modules)",
+        LEVEL="loud",
     )
     assert done.stdout == "False\n"
     assert done.stderr.count("\n") == 1

@@ -14,6 +14,7 @@ import event_recorder as er
 from event_recorder.analysis.checks import KINDS
 from event_recorder.cli.parser import build_parser
 from event_recorder.settings import VARIABLES
+from tests.support import needs
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -77,6 +78,7 @@ def test_the_recipes_for_a_table_a_probe_and_a_check(script, tmp_path):
     assert "Seed 7 is set in 3 epochs." in script(source, on=None).stdout
 
 
+@needs("torch", "2.13", "the version that the README shows")
 def test_the_readme_shows_real_output(script, cli, tmp_path):
     def plain(text):  # without folders and numbers, which vary by machine
         return re.sub(r"\S*\w\.py|[\d.]*\d", "", " ".join(text.split())).split()

@@ -95,7 +95,7 @@ def test_record_undoes_every_patch():
         torch.optim.Optimizer,
         torch.optim.lr_scheduler.StepLR,
         torch.optim.lr_scheduler.LRScheduler,
-        torch.amp.GradScaler,
+        getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler,
     ]
     hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
 

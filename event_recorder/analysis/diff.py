@@ -1,5 +1,6 @@
 """The first point where two runs part."""
 
+import operator
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field
@@ -209,7 +210,7 @@ class _Comparison:
         differs = np.zeros(len(x), bool)
         for name in ("iteration", *aspect.labels):
             if not x[name].equals(y[name]):
-                same = self._same_text if name == "after_text" else lambda p, q: p == q
+                same = self._same_text if name == "after_text" else operator.eq
                 differs |= [not same(p, q) for p, q in zip(x[name].to_pylist(), y[name].to_pylist(), strict=True)]
         left, right = (to_pandas(side.select(aspect.numbers)) for side in (x, y))
         for name in aspect.numbers:
@@ -217,7 +218,9 @@ class _Comparison:
             scale = np.nan_to_num(floats(left["std"])) if name in ("mean", "fingerprint") else 0
             scale *= 1024 if name == "fingerprint" else 1
             slack = self.atol * (1024 if name == "fingerprint" else 1) + self.rtol * scale
-            differs |= ~np.isclose(floats(left[name]), floats(right[name]), self.rtol, slack, equal_nan=True)
+            p, q = floats(left[name]), floats(right[name])
+            with np.errstate(invalid="ignore"):  # NumPy 1's `isclose` takes no array of tolerances
+                differs |= ~(np.isclose(p, q, 0, 0, equal_nan=True) | (abs(p - q) - self.rtol * abs(q) <= slack))
         return differs
 
     def _same_text(self, p: str | None, q: str | None) -> bool:

@@ -33,7 +33,7 @@ def portable(value: Any, ancestors: tuple[int, ...] = ()) -> Any:
         values = value.detach() if type(value) in (torch.Tensor, torch.nn.Parameter) else plain(value)
         return None if values is None or values.is_meta else values.to("cpu", copy=True)
     if is_array(value):
-        if value.dtype.kind in "biufc":
+        if value.dtype.kind in "biufc" and hasattr(torch, value.dtype.name):
             return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C", subok=False))
         return portable(value.tolist(), ancestors)
     if (number := host_number(value)) is not None:

@@ -1,15 +1,20 @@
 """Reading an autograd graph just before its backward pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from event_recorder.probes.patching import Patches
 
 _MAX_NODES = 200_000
 _RECTIFIERS = ("Relu", "Threshold", "Clamp", "Hardtanh")
 #: Where each kind of layer saves its input, and which of its edges leads to that input.
 _INPUTS = {"Addmm": ("mat1", 1), "Mm": ("self", 0), "Convolution": ("input", 0)}
 _VIEWS = ("View", "Reshape", "UnsafeView", "T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "ToCopy")
+#: Older versions of torch do not say whether a tensor was saved through hooks. There, any use of hooks counts for all.
+_hooks_were_used = False
 
 
 @dataclass
@@ -26,6 +31,17 @@ class Graph:
     #: The ids of those behind a ReLU or clamp.
     rectified: set[int] = field(default_factory=set)
     first_layers: list[FirstLayer] = field(default_factory=list)
+
+
+def install(patches: Patches) -> None:
+    if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_hooks)
+
+
+def _push_hooks(original: Callable[..., None], *hooks: Any) -> None:
+    global _hooks_were_used
+    _hooks_were_used = True
+    original(*hooks)
 
 
 def _kind(node: Any) -> str:
@@ -64,7 +80,7 @@ def _as_first_layer(node: Any, kind: str, consumer: str) -> FirstLayer | None:
         return None
     try:
         # Unpacking a tensor that was saved through hooks would run them: checkpointing would recompute.
-        if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", True) is not None:
+        if getattr(getattr(node, f"_raw_saved_{name}"), "unpack_hook", None) is not None or _hooks_were_used:
             return None
         return FirstLayer(weight.variable, getattr(node, f"_saved_{name}"), "Norm" in consumer)
     except (RuntimeError, AttributeError):  # freed or changed in place, which backward is about to tell the user

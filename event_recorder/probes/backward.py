@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from event_recorder.probes import optimizer, parameters
+from event_recorder.probes import autograd, optimizer, parameters
 from event_recorder.probes.optimizers import info_of, names_of, parameters_of
 from event_recorder.probes.patching import Patches, uncompiled
 from event_recorder.probes.run import current_run
@@ -29,6 +29,7 @@ class _Watched:
 
 
 def install(patches: Patches) -> None:
+    autograd.install(patches)
     parameters.install()
     patches.wrap(torch.autograd, "backward", _backward)
 

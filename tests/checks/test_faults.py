@@ -15,13 +15,14 @@ from torch.utils.data import DataLoader
 
 from event_recorder.analysis.checks import KINDS
 from tests.checks.lab import Batch, Lab, Net, batches, findings_of
+from tests.support import needs_cpu_scaler
 
 CASES = []
 
 
-def fault(kind, subject, iteration=None):
+def fault(kind, subject, iteration=None, marks=()):
     def register(experiment):
-        CASES.append(pytest.param(experiment, kind, subject, iteration, id=experiment.__name__))
+        CASES.append(pytest.param(experiment, kind, subject, iteration, id=experiment.__name__, marks=marks))
 
     return register
 
@@ -90,7 +91,7 @@ def scaled(scaler_for):
     return Trainer()
 
 
-@fault("amp-steps-skipped", "GradScaler", 1)
+@fault("amp-steps-skipped", "GradScaler", 1, needs_cpu_scaler)
 def a_new_scaler_for_every_step(faulty):
     shared = torch.amp.GradScaler("cpu", 2.0**22)
     scaled(lambda lab: torch.amp.GradScaler("cpu", 2.0**22) if faulty else shared).fit()

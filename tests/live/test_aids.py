@@ -19,6 +19,7 @@ import dataclasses, numpy as np
 class Extra:
     image: torch.Tensor
     index: np.ndarray
+    wide: np.ndarray = dataclasses.field(default_factory=lambda: np.ones(2, np.longdouble))
 watched = []
 @trainer.on(Events.ITERATION_COMPLETED)
 def log():
@@ -34,6 +35,7 @@ print(watched, torch.is_anomaly_enabled(), model[0].weight.tolist())
     x, _, extra = torch.load(saved / "trainer_000009_batch.pt", weights_only=True)
     ninth = recording.tensors.query("iteration == 9").set_index("path")
     assert (x.max().item(), extra["index"].tolist()) == (ninth["max"]["0"], [0, 1])
+    assert extra["wide"] == [1, 1]  # torch has no such dtype
     assert torch.load(saved / "trainer_000009_output.pt", weights_only=True) == {"loss": ninth["mean"]["loss"]}
     assert Image.open(saved / "trainer_000001_batch_2.image.png").size == (3 * 66 + 2, 2 * 66 + 2)
     (profile,) = (recording.path / "profile").iterdir()

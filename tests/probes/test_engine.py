@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import event_recorder as er
 from event_recorder.schema import TABLES
-from tests.support import idle, rows, validated_training
+from tests.support import idle, needs, rows, validated_training
 
 
 def test_an_evaluator_lies_under_the_handler_that_ran_it(recording):
@@ -234,6 +234,7 @@ def test_threads_keep_their_own_parents_and_counters(recording):
     assert rows(pairs, "engine_id_x", "iteration_x") == rows(pairs, "engine_id_y", "iteration_y")
 
 
+@needs("pytorch-ignite", "0.5.3", "engines without a reference cycle")
 def test_engines_and_handlers_are_freed_by_reference_counting(recording):
     class Handler:
         def __call__(self, engine):

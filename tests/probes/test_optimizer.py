@@ -13,7 +13,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import event_recorder as er
-from tests.support import classification, network, rows, run_steps, validated_training
+from tests.support import classification, needs, needs_cpu_scaler, network, rows, run_steps, validated_training
 
 X = torch.randn(16, 6, generator=torch.Generator().manual_seed(0))
 
@@ -88,6 +88,7 @@ def test_numbers_on_a_device_come_back_in_one_transfer_a_step(monkeypatch):
     assert recording.tensors["mean"].notna().all()
 
 
+@needs_cpu_scaler
 @pytest.mark.parametrize("fused", [False, True])
 def test_grad_scaler_gives_unscaled_gradients_and_skipped_steps(device, fused):
     model = network().to(device)
@@ -186,6 +187,7 @@ def test_a_model_that_the_step_does_not_show_is_found_on_the_heap():
     assert rows(recording.grad_stats, "parameter") == ["0.weight", "0.bias", "2.weight", "2.bias"]
 
 
+@needs("torch", "2.3", "step hooks that outlive torch.compile")
 def test_compiled_models_and_optimizers_keep_their_graphs():
     def train():
         torch._dynamo.reset()

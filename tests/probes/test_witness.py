@@ -6,6 +6,7 @@ import warnings
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ignite.engine import Engine, Events
+from ignite.engine.engine import _EngineTerminateSingleEpochException
 
 import event_recorder as er
 from tests.support import rows
@@ -97,7 +98,7 @@ def play(handlers, kind, length, epoch_length, epochs, swallow, legacy):
     if swallow:
         attach("swallow", Events.EXCEPTION_RAISED)
     data = {"list": list(range(length)), "unsized": Unsized(length), "none": None}[kind]
-    with warnings.catch_warnings(), contextlib.suppress(ValueError, RuntimeError):
+    with warnings.catch_warnings(), contextlib.suppress(ValueError, RuntimeError, _EngineTerminateSingleEpochException):
         warnings.simplefilter("ignore")
         engine.run(data, max_epochs=epochs, epoch_length=epoch_length or (length if data is None else None))
         while engine.last_event_name == Events.INTERRUPT:

@@ -10,13 +10,14 @@ import pytest
 
 import event_recorder as er
 from event_recorder.analysis import stragglers
-from tests.support import TRAINING, free_port, rows, torchrun
+from tests.support import TRAINING, free_port, needs, rows, torchrun
 
 
 def runs_in(tmp_path):
     return sorted(path for path in (tmp_path / "ignite_debug").iterdir() if path.is_dir())
 
 
+@needs("torch", "2.6", "FSDP2")
 def test_ddp_zero_and_fsdp2_under_torchrun(script, tmp_path):
     source = """
         import time, torch, torch.distributed as dist

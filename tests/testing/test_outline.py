@@ -2,9 +2,10 @@ from ignite.engine import Engine, Events
 
 import event_recorder as er
 from event_recorder.testing import handler, step
-from tests.support import idle, recorded, validated_training
+from tests.support import idle, needs, recorded, validated_training
 
 
+@needs("pytorch-ignite", "0.5.1", "no GET_BATCH events without data")
 def test_loops_and_patterns_are_folded(recording):
     trainer, evaluator = Engine(idle), Engine(idle)
 
