@@ -153,7 +153,8 @@ def plot_timeline(recording: Reader, iterations: str = "1-5", ax: "Axes | None" 
     for index, (_, rows) in enumerate(lanes):
         color = _COLORS[rows.kind.iloc[0]]
         spans = list(zip(rows.start, floats(rows.duration_ns) / 1e6, strict=True))
-        ax.broken_barh(spans, (index - 0.4, 0.8), facecolor=color, edgecolor=color, linewidth=0.5)
+        shades = [color, f"{color}a0"]  # so that calls that touch can be told apart
+        ax.broken_barh(spans, (index - 0.4, 0.8), facecolor=shades, edgecolor=color, linewidth=0.5)
     ax.set_yticks(range(len(lanes)), [_text(lane) for lane, _ in lanes], fontsize="small")
     ax.set_ylim(len(lanes) - 0.5, -0.5)
     return ax
