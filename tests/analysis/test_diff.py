@@ -34,10 +34,24 @@ def reference():
     return recorded(experiment)
 
 
-def test_times_make_no_difference_but_are_reported(reference):
-    difference = reference.diff(recorded(experiment, lambda lab: time.sleep(0.2)))
+def test_times_make_no_difference_but_are_reported(steady_clock):
+    def run(rare, frequent):
+        def save():
+            lab.state.elapsed = rare
+            time.sleep(rare)
+
+        lab = Lab()
+        lab.add_event_handler(Events.STARTED, lambda: time.sleep(9))
+        lab.add_event_handler(Events.ITERATION_COMPLETED, lambda: time.sleep(frequent))
+        lab.each_epoch(save).fit(2)
+
+    difference = recorded(run, 1.0, 0.3).diff(recorded(run, 2.0, 0.1))
     assert difference.identical
-    assert difference.handler_times[0]["event"] == "ITERATION_STARTED"
+    # 24 calls that each save 0.2 s matter more than 2 that each lose 1 s, or a long one that stays as it was.
+    assert [(row["event"], round(row["a_s"], 3), round(row["b_s"], 3)) for row in difference.handler_times[:2]] == [
+        ("ITERATION_COMPLETED", 0.3, 0.1),
+        ("EPOCH_COMPLETED", 1.0, 2.0),
+    ]
 
 
 @pytest.mark.parametrize(

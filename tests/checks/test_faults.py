@@ -374,7 +374,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:ignite", "ignore:De
 
 
 @pytest.mark.parametrize(("experiment", "kind", "subject", "iteration"), CASES)
-def test_the_fault_is_the_one_finding_and_its_twin_has_none(experiment, kind, subject, iteration):
+def test_the_fault_is_the_one_finding_and_its_twin_has_none(experiment, kind, subject, iteration, steady_clock):
     (finding,) = findings_of(experiment, True).problems
     assert finding.kind == kind
     assert subject in finding.subject

@@ -250,5 +250,5 @@ def unnormalised_inputs_but_batch_norm_follows():
 
 
 @pytest.mark.parametrize("experiment", HEALTHY, ids=lambda experiment: experiment.__name__)
-def test_no_alarm(experiment):
+def test_no_alarm(experiment, steady_clock):
     assert findings_of(experiment).problems == []

@@ -1,0 +1,29 @@
+"""A clock for tests of what is concluded from times.
+
+With torch loaded, one garbage collection takes 0.2 s, and a busy machine stalls for longer. On this clock, only
+sleeping takes time.
+"""
+
+import time
+
+import pytest
+
+_READERS = ("stream.perf_counter", "probes.data.perf_counter", "probes.dispatch.clock")
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """`time.sleep` returns at once, and moves the recorder's clock on by exactly that much."""
+    now = time.perf_counter()
+
+    def sleep(seconds):
+        nonlocal now
+        now += seconds
+
+    def read():
+        sleep(1e-6)  # no two readings are equal
+        return now
+
+    for reader in _READERS:
+        monkeypatch.setattr(f"event_recorder.{reader}", read)
+    monkeypatch.setattr(time, "sleep", sleep)
