@@ -171,11 +171,14 @@ def stragglers(recording: Reader) -> pd.DataFrame:
     """
     reader = recording.pinned()
     ranks = time_breakdown(reader).groupby("global_rank")[["iterations", *PARTS, "wall_s"]].sum()
-    columns = ["global_rank", *RUN, "iteration", "timestamp", "duration_ns"]
+    columns = ["global_rank", "engine", *RUN, "iteration", "timestamp", "duration_ns"]
     steps = reader.table("steps", columns, loop_rows(reader, "steps", None))
     previous = steps.groupby(["global_rank", *RUN])[["timestamp", "duration_ns"]].shift()
     steps["gap"] = (steps.timestamp - previous.timestamp).dt.total_seconds() - previous.duration_ns.astype(float) / 1e9
-    gaps = steps.pivot_table(index=[*RUN, "iteration"], columns="global_rank", values="gap").dropna()
+    # Each process numbers its own engines, and rank 0 often has more, so they are paired by name and order.
+    steps["nth"] = steps.groupby(["global_rank", "engine"], observed=True).engine_id.rank("dense")
+    moment = ["engine", "nth", "engine_run", "iteration"]
+    gaps = steps.pivot_table(index=moment, columns="global_rank", values="gap", observed=True).dropna()
     ranks["late_s"] = gaps.sub(gaps.min(axis=1), axis=0).sum()
     ranks["last_share"] = gaps.eq(gaps.max(axis=1), axis=0).mean()
     return ranks.sort_values("late_s", ascending=False).reset_index()

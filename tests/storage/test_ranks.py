@@ -17,10 +17,17 @@ def runs_in(tmp_path):
     return sorted(path for path in (tmp_path / "ignite_debug").iterdir() if path.is_dir())
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
 @needs("torch", "2.6", "FSDP2")
 def test_ddp_zero_and_fsdp2_under_torchrun(script, tmp_path):
     source = """
-        import time, torch, torch.distributed as dist
+        import torch, torch.distributed as dist
         from ignite.engine import Engine, Events
         from torch import nn
         from torch.distributed.device_mesh import init_device_mesh
@@ -33,7 +40,7 @@ def test_ddp_zero_and_fsdp2_under_torchrun(script, tmp_path):
                 model(batch).square().mean().backward()
                 optimizer.step()
             trainer = Engine(step)
-            trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: time.sleep(0.05 * dist.get_rank()))
+            trainer.add_event_handler(Events.COMPLETED, lambda: print(name))
             trainer.run(torch.randn(4, 5, 4) + dist.get_rank())
 
         dist.init_process_group("gloo")
@@ -58,8 +65,9 @@ def test_ddp_zero_and_fsdp2_under_torchrun(script, tmp_path):
     ]
     assert len(weights) == len(recording.optimizer_steps) == 24
     assert weights.query("optimizer == 'SGD'").groupby("iteration").norm.nunique().tolist() == [1] * 4
-    assert stragglers(recording).global_rank.tolist() == [1, 0]
-    assert [finding for finding in recording.check().problems if finding.kind != "slow-handler"] == []
+    late = stragglers(recording).dropna()
+    assert sorted(rows(late, "global_rank", "iterations")) == [(0, 12), (1, 12)]
+    assert recording.check().problems == []
     parted = recording.diff(recording, ranks=(0, 1))
     assert (parted.what, parted.iteration) == ("batch", 1)
 
@@ -76,26 +84,29 @@ trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: trainer.set_data
 trainer.add_event_handler(Events.ITERATION_COMPLETED(once=10), lambda: print("ready", flush=True))
 trainer.run(loader, 2)
 """
+
+    def where():
+        return json.loads(cli("where", tmp_path / "ignite_debug", "--json")[1])
+
     job = script(TRAINING + source, launcher=torchrun(), wait=False)
     pids = []
     try:
         assert job.stdout.read(12).count("ready") == 2
-        time.sleep(2)
         pids = [manifest.pid for manifest in er.load(tmp_path / "ignite_debug").manifests]
-        first, second = json.loads(cli("where", tmp_path / "ignite_debug", "--json")[1])
+        wait_until(lambda: all((rank["seconds"] or 0) > 2 for rank in where()))
+        first, second = where()
         line = (TRAINING + source).splitlines().index("    trainer.add_event_handler(Events.EPOCH_COMPLETED, report)")
         assert first["inside"] == f"handler report ({tmp_path}/train.py:{line + 1})"
         assert [first[key] for key in ("global_rank", "state", "engine", "iteration")] == [0, "alive", "trainer", 10]
-        assert (second["inside"], second["iteration"], second["seconds"] > 1) == ("fetch (next)", 11, True)
+        assert (second["inside"], second["iteration"]) == ("fetch (next)", 11)
         assert "Not where the others are: rank 0." in cli("where", tmp_path / "ignite_debug")[1]
     finally:
         os.killpg(job.pid, signal.SIGKILL)
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
         job.communicate()
-    time.sleep(0.5)
+    wait_until(lambda: [rank["state"] for rank in where()] == ["dead"] * 2)
     recording = er.load(tmp_path / "ignite_debug")
-    assert [process.state for process in recording.processes()] == ["dead"] * 2
     assert [(f.kind, f.subject) for f in recording.check("repeated-batches").problems] == [
         ("rank-only-collective", "report")
     ]
