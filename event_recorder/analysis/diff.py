@@ -216,8 +216,8 @@ class _Comparison:
         for name in aspect.numbers:
             # A mean or a fingerprint can be near zero by cancellation, so its tolerance goes by the values' spread.
             scale = np.nan_to_num(floats(left["std"])) if name in ("mean", "fingerprint") else 0
-            scale *= 1024 if name == "fingerprint" else 1
-            slack = self.atol * (1024 if name == "fingerprint" else 1) + self.rtol * scale
+            terms = 1024 if name == "fingerprint" else 1  # a fingerprint is a sum, whose terms' errors add up
+            slack = terms * (self.atol + self.rtol * scale)
             p, q = floats(left[name]), floats(right[name])
             with np.errstate(invalid="ignore"):  # NumPy 1's `isclose` takes no array of tolerances
                 differs |= ~(np.isclose(p, q, 0, 0, equal_nan=True) | (abs(p - q) - self.rtol * abs(q) <= slack))
