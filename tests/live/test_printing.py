@@ -105,7 +105,7 @@ streamer.run(iter(range(6)))
     assert re.findall(r"trainer: Epoch \[(\d)/3\]  \[(\d+/10)\]", printed) == [
         (epoch, f"{done}/10") for epoch in "123" for done in (4, 8, 10)
     ]
-    line = r"\[4/10\]:  ETA: 0:\d\d:\d\d  lr: 0.05000  loss: \d\.\d{4}  tokens: 7  Iter time: \S+ s  Data prep time: "
+    line = r"\[4/10\]:  ETA: 0:00:\d\d  lr: 0.05000  loss: \d\.\d{4}  tokens: 7  Iter time: \S+ s  Data prep time: "
     assert re.search(line, printed)
     assert (printed.count("Total time"), printed.count("run completed")) == (5, 1)
     assert re.findall(r"streamer: Epoch \[1/1\]  \[(\S+)\]", printed) == ["4/?", "6/6"]
