@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from event_recorder.introspect.compiler import is_compiling
-from event_recorder.introspect.lengths import length_of
-from event_recorder.introspect.values import as_json
+from event_recorder.introspect.python.lengths import length_of
+from event_recorder.introspect.python.values import as_json
+from event_recorder.introspect.torch.compiler import is_compiling
 from event_recorder.masking import mask_text
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained

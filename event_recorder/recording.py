@@ -18,8 +18,8 @@ from event_recorder.reports import display, overview
 from event_recorder.schema import TABLES
 from event_recorder.settings import TagValue, environment
 from event_recorder.storage.manifest import Manifest
-from event_recorder.storage.processes import Process
-from event_recorder.storage.query import Filters
+from event_recorder.storage.read.processes import Process
+from event_recorder.storage.read.query import Filters
 from event_recorder.storage.reader import Attempt, Reader, list_runs
 from event_recorder.testing import assertions, gradients, order, outline, parameters
 from event_recorder.testing.selectors import Counts

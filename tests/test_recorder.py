@@ -136,7 +136,7 @@ def test_bad_arguments_raise(options):
 
 
 def test_a_fault_of_the_recorder_warns_once_or_raises(monkeypatch, capsys):
-    from event_recorder.probes.engine import tensors
+    from event_recorder.probes.data import tensors
     from event_recorder.runtime import faults
 
     monkeypatch.setattr(tensors, "walk", lambda *_: 1 / 0)

@@ -15,8 +15,9 @@ from harness import measured_process, print_table
 from ignite.engine import Engine, Events
 
 import event_recorder as er
-from event_recorder.storage import archive, locks
+from event_recorder.storage import locks
 from event_recorder.storage.folder import RunFolder
+from event_recorder.storage.write import archive
 
 RANKS = 1024
 STEPS_A_SECOND = 10

@@ -14,7 +14,7 @@ from torch import nn
 
 import event_recorder as er
 from event_recorder import probes
-from event_recorder.probes.layers.schedule import Schedule
+from event_recorder.probes.model.schedule import Schedule
 
 RUN_STEPS = 2000
 

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from event_recorder.analysis.reduce import floats, totals
 from event_recorder.analysis.timing import PARTS, RUN, engine_names, loop_rows, per_process
 from event_recorder.schema import ITERATION_EVENTS
-from event_recorder.storage.query import Filters
+from event_recorder.storage.read.query import Filters
 from event_recorder.storage.reader import Readable, Reader
 
 ITERATION = [*RUN, "iteration"]

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from event_recorder.storage.query import Filters, schema_of
+from event_recorder.storage.read.query import Filters, schema_of
 from event_recorder.storage.reader import Reader, to_pandas
 
 #: A filter that spares the reading.

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from event_recorder.storage.position import CALLS, LANDMARKS, Position
-from event_recorder.storage.processes import Process
-from event_recorder.storage.query import in_parallel
+from event_recorder.storage.journal.position import CALLS, LANDMARKS, Position
+from event_recorder.storage.read.processes import Process
+from event_recorder.storage.read.query import in_parallel
 from event_recorder.storage.reader import Reader, rank_order, ranks_missing_from
 from event_recorder.text import duration, listing
 

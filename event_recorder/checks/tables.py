@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
-from event_recorder.storage.query import schema_of
+from event_recorder.storage.read.query import schema_of
 from event_recorder.storage.reader import Reader, to_pandas
 
 #: A row with its columns as attributes: None for a null, and nanoseconds for a time.

@@ -23,9 +23,9 @@ from event_recorder.reports.html import render_report
 from event_recorder.reports.perfetto import write_chrome_trace
 from event_recorder.selection import Ranges
 from event_recorder.settings import environment, parse_directory
-from event_recorder.storage.compact import compact
 from event_recorder.storage.folder import replacing
 from event_recorder.storage.reader import list_runs
+from event_recorder.storage.write.compact import compact
 from event_recorder.text import plural, printable
 
 T = TypeVar("T")

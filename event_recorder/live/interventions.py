@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from event_recorder.errors import warn
-from event_recorder.introspect.values import children, state_summary
+from event_recorder.introspect.python.values import children, state_summary
 from event_recorder.masking import is_secret, mask_text
 from event_recorder.probes.hooks import Observer
 from event_recorder.probes.run import Run

@@ -8,10 +8,10 @@ from ignite.engine.events import State
 
 from event_recorder.errors import write_line
 from event_recorder.identity import ByIdentity
-from event_recorder.introspect.devices import memory_of
-from event_recorder.introspect.optimizers import groups_of
-from event_recorder.introspect.tensors import host_number, is_tensor
-from event_recorder.introspect.values import leaves, state_summary
+from event_recorder.introspect.python.values import leaves, state_summary
+from event_recorder.introspect.torch.devices import memory_of
+from event_recorder.introspect.torch.optimizers import groups_of
+from event_recorder.introspect.torch.tensors import host_number, is_tensor
 from event_recorder.masking import MASK, is_secret
 from event_recorder.probes.hooks import Observer
 from event_recorder.probes.run import Run

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from event_recorder.errors import say, warn
-from event_recorder.introspect.modules import parameters_in, weights_of
-from event_recorder.introspect.tensors import host_number, is_array, is_numpy, is_tensor
-from event_recorder.introspect.values import children, leaves
+from event_recorder.introspect.python.values import children, leaves
+from event_recorder.introspect.torch.modules import parameters_in, weights_of
+from event_recorder.introspect.torch.tensors import host_number, is_array, is_numpy, is_tensor
 from event_recorder.live.images import as_images, write_grid
 from event_recorder.probes.hooks import Observer, StepCall
+from event_recorder.probes.optim.optimizer import uses_scaler
 from event_recorder.probes.run import Run
-from event_recorder.probes.training.optimizer import uses_scaler
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.session import Session
 from event_recorder.selection import Ranges

@@ -12,7 +12,7 @@ from itertools import groupby
 from types import FrameType, TracebackType
 from typing import Any, cast
 
-from event_recorder.introspect.frames import PACKAGE, is_machinery, is_users
+from event_recorder.introspect.python.frames import PACKAGE, is_machinery, is_users
 from event_recorder.probes.engines import name_of
 from event_recorder.runtime.patching import Patches
 from event_recorder.schema import event_name

@@ -9,7 +9,7 @@ import torch
 
 from event_recorder.errors import is_device_failure
 from event_recorder.identity import ByIdentity
-from event_recorder.introspect.tensors import unobserved
+from event_recorder.introspect.torch.tensors import unobserved
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
 from event_recorder.runtime.rows import Pending, write_numbers, write_pending, write_site

@@ -9,8 +9,8 @@ from types import FrameType
 from ignite.engine.engine import Engine
 
 from event_recorder.identity import ByIdentity, engine_ids, is_a
-from event_recorder.introspect.frames import user_frames, variable_name
-from event_recorder.introspect.objects import field as field_of
+from event_recorder.introspect.python.frames import user_frames, variable_name
+from event_recorder.introspect.python.objects import field as field_of
 from event_recorder.runtime.rows import Once
 from event_recorder.schema import Row
 

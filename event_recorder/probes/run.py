@@ -7,8 +7,8 @@ from functools import cached_property
 from ignite.engine.engine import Engine
 from torch.optim import Optimizer
 
-from event_recorder.introspect.handlers import step_function
-from event_recorder.introspect.models import Models
+from event_recorder.introspect.ignite.handlers import step_function
+from event_recorder.introspect.torch.models import Models
 from event_recorder.probes.engine.state_changes import Watch
 from event_recorder.probes.engines import history_of, name_of
 from event_recorder.probes.moments import Moments

@@ -81,15 +81,15 @@ class Session:
         if self._failed:
             return
         try:
-            from event_recorder.storage import launch, launchers
+            from event_recorder.storage.launch import joining, launchers
             from event_recorder.storage.writer import Writer
 
             if self._writer is not None:
                 self._writer.update_ranks(*launchers.ranks())
                 return
-            self._family = self._family or launch.family_key(self._block)  # a forked child keeps it
-            manifest = launch.describe_process(self.settings, self._family, self._block)
-            with launch.joining(self.settings.folder_of_runs, self.settings.run, manifest) as (folder, is_first):
+            self._family = self._family or joining.family_key(self._block)  # a forked child keeps it
+            manifest = joining.describe_process(self.settings, self._family, self._block)
+            with joining.join(self.settings.folder_of_runs, self.settings.run, manifest) as (folder, is_first):
                 self.path, self._announces = folder.path, is_first and self._whole_launch
                 self._writer = Writer(folder, manifest, stream.declarations, self.settings.max_size)
         except Exception as error:

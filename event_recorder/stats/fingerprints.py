@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from event_recorder.introspect.tensors import Array, on_host
+from event_recorder.introspect.torch.tensors import Array, on_host
 from event_recorder.stats import device, host
 from event_recorder.stats.blocks import every_nth, size_of
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from event_recorder.introspect.tensors import Array
+from event_recorder.introspect.torch.tensors import Array
 from event_recorder.stats.blocks import blocks, size_of
 from event_recorder.stats.columns import MAX, MEAN, MIN, NORM, STATISTICS, STD
 from event_recorder.stats.columns import Floats as Floats

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from event_recorder.introspect.tensors import unobserved
+from event_recorder.introspect.torch.tensors import unobserved
 from event_recorder.stats.blocks import every_nth
 from event_recorder.stats.summary import plain
 

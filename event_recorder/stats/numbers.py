@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from event_recorder.introspect.tensors import on_host, plain, unobserved
+from event_recorder.introspect.torch.tensors import on_host, plain, unobserved
 from event_recorder.stats.columns import Floats
 from event_recorder.storage.journal.records import NULL, NULL_BITS
 

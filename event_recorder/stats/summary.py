@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from event_recorder.introspect import tensors
-from event_recorder.introspect.tensors import (
+from event_recorder.introspect.torch import tensors
+from event_recorder.introspect.torch.tensors import (
     Array,
     base_array,
     host_number,

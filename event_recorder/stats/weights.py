@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from event_recorder.introspect.tensors import LAZY_DEVICES, plain, unobserved
+from event_recorder.introspect.torch.tensors import LAZY_DEVICES, plain, unobserved
 from event_recorder.stats.blocks import every_nth
 
 #: Recordings are compared by their fingerprints, so this may never change.

@@ -13,10 +13,10 @@ from event_recorder.errors import RecordingError, RecordingWarning
 from event_recorder.settings import parse_directory
 from event_recorder.storage.folder import Listing, RunFolder
 from event_recorder.storage.manifest import UNREADABLE, Manifest
-from event_recorder.storage.pieces import DAMAGE, Piece
-from event_recorder.storage.processes import Process
-from event_recorder.storage.query import Filters, Query, in_parallel, schema_of
-from event_recorder.storage.snapshot import Snapshot
+from event_recorder.storage.read.pieces import DAMAGE, Piece
+from event_recorder.storage.read.processes import Process
+from event_recorder.storage.read.query import Filters, Query, in_parallel, schema_of
+from event_recorder.storage.read.snapshot import Snapshot
 from event_recorder.text import plural
 
 Attempt = int | Literal["latest", "all"]

@@ -16,15 +16,15 @@ from types import FrameType
 
 from event_recorder.interrupts import is_interruption, raise_if_interruption, tolerating
 from event_recorder.schema import FORMAT_VERSION, TABLES
-from event_recorder.storage.archive import Archive
 from event_recorder.storage.files import make_folder, remove, write_whole
 from event_recorder.storage.folder import RunFolder
 from event_recorder.storage.journal import records
 from event_recorder.storage.journal.decode import Carry, Journal
+from event_recorder.storage.journal.position import position_in
 from event_recorder.storage.journal.scan import scan
 from event_recorder.storage.locks import hold
 from event_recorder.storage.manifest import Manifest
-from event_recorder.storage.position import position_in
+from event_recorder.storage.write.archive import Archive
 
 #: Journals double up to this size, which bounds both memory and the pause in which one becomes Parquet.
 JOURNAL_BYTES = 2 << 20

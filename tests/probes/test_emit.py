@@ -7,7 +7,7 @@ from ignite.handlers import EarlyStopping
 
 import event_recorder as er
 from event_recorder.probes import emit
-from event_recorder.probes.engine import tensors
+from event_recorder.probes.data import tensors
 from tests.support import rows
 
 ASSERT = "CUDA error: device-side assert triggered\nCUDA kernel errors might be asynchronously reported"
@@ -43,7 +43,7 @@ class Device:
 @pytest.fixture
 def device(monkeypatch):
     device = Device()
-    monkeypatch.setattr("event_recorder.introspect.tensors.HOST_DEVICES", set())
+    monkeypatch.setattr("event_recorder.introspect.torch.tensors.HOST_DEVICES", set())
     monkeypatch.setattr(emit, "_start_copy", device.start_copy)
     return device
 

@@ -267,7 +267,7 @@ def test_an_engine_inside_a_transform_or_inference_mode(transform):
 def test_short_lived_optimizers_share_a_few_searches_of_the_heap(recording, monkeypatch):
     searches = []
     monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or [])
-    monkeypatch.setattr("event_recorder.probes.training.optimizers.monotonic", lambda: 0.0)
+    monkeypatch.setattr("event_recorder.probes.optim.optimizers.monotonic", lambda: 0.0)
     for _ in range(12):
         weight = nn.Parameter(torch.ones(2))
         optimizer = torch.optim.SGD([weight], 0.1)

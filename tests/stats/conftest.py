@@ -21,5 +21,5 @@ def path(request, monkeypatch):
     elif request.param == "numpy":
         monkeypatch.setattr(kernel, "is_available", False)
     else:
-        monkeypatch.setattr("event_recorder.introspect.tensors.HOST_DEVICES", set())
+        monkeypatch.setattr("event_recorder.introspect.torch.tensors.HOST_DEVICES", set())
     return request.param

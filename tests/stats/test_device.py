@@ -76,7 +76,7 @@ def test_memory_is_bounded_whatever_the_tensor(dtype):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
 def test_operations_make_no_copies_of_their_own(dtype, monkeypatch):
     """The allocator sees what the ledger cannot, such as the int64 copy inside `bool.sum()`."""
-    monkeypatch.setattr("event_recorder.introspect.tensors.HOST_DEVICES", set())
+    monkeypatch.setattr("event_recorder.introspect.torch.tensors.HOST_DEVICES", set())
     monkeypatch.setattr(device, "WORKSPACE_BYTES", MB)
     large = torch.ones(1000, 1000, dtype=dtype)
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -90,7 +90,7 @@ def test_a_tensor_in_many_blocks_gives_the_same_numbers(monkeypatch):
     values = torch.randn(50, 40, generator=torch.Generator().manual_seed(0)) + torch.arange(50)[:, None]
     spoilt = values.clone().fill_diagonal_(torch.inf)
     expected = summarise([values, spoilt]).result()
-    monkeypatch.setattr("event_recorder.introspect.tensors.HOST_DEVICES", set())
+    monkeypatch.setattr("event_recorder.introspect.torch.tensors.HOST_DEVICES", set())
     monkeypatch.setattr(device, "WORKSPACE_BYTES", 1000)
     found = summarise([values, spoilt]).result()
     assert found == pytest.approx(expected, rel=1e-5, nan_ok=True)

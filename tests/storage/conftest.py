@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from event_recorder.probes.engine import tensors
+from event_recorder.probes.data import tensors
 from event_recorder.storage import locks, writer
 
 

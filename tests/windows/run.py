@@ -14,7 +14,7 @@ ROOT = Path(__file__).absolute().parent.parent.parent
 CACHE = ROOT / ".cache" / "windows"
 PYTHON = CACHE / "python"
 PACKAGES = PYTHON / "Lib" / "site-packages"
-TESTS = "tests/storage tests/probes/engine"
+TESTS = "tests/storage tests/probes/engine tests/probes/data/test_tensors.py"
 # Wine's own versions of these lack functions that torch calls as it is imported.
 NATIVE_LIBRARIES = ("msvcp140", "vcruntime140", "vcruntime140_1", "concrt140", "ucrtbase")
 

@@ -15,14 +15,14 @@ from ignite.handlers.checkpoint import Checkpoint, DiskSaver
 
 from event_recorder.identity import ByIdentity, Numbering, is_a
 from event_recorder.interrupts import tolerating
-from event_recorder.introspect.checkpoints import Part, kept_by, named_weights, parts_of_checkpoint
-from event_recorder.introspect.frames import is_users, user_location
-from event_recorder.introspect.handlers import definition
-from event_recorder.introspect.objects import attributes
-from event_recorder.introspect.tensors import fetched_number
+from event_recorder.introspect.ignite.checkpoints import Part, kept_by, named_weights, parts_of_checkpoint
+from event_recorder.introspect.ignite.handlers import definition
+from event_recorder.introspect.python.frames import is_users, user_location
+from event_recorder.introspect.python.objects import attributes
+from event_recorder.introspect.torch.tensors import fetched_number
 from event_recorder.masking import mask_text
-from event_recorder.probes.checkpoints.scores import source_of
 from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.metrics.scores import source_of
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Original, Patches

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import nn
 
 from event_recorder.identity import ByIdentity, is_a, model_ids
-from event_recorder.introspect.checkpoints import ROLES, fit_of, named_weights, role_of
-from event_recorder.introspect.frames import user_location
-from event_recorder.introspect.modules import parts_of, unwrapped
-from event_recorder.introspect.objects import subclasses
+from event_recorder.introspect.ignite.checkpoints import ROLES, fit_of, named_weights, role_of
+from event_recorder.introspect.python.frames import user_location
+from event_recorder.introspect.python.objects import subclasses
+from event_recorder.introspect.torch.modules import parts_of, unwrapped
 from event_recorder.probes.checkpoints.files import reads
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained

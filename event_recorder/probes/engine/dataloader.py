@@ -9,9 +9,9 @@ from ignite.engine.engine import Engine
 from torch.utils.data import RandomSampler, SequentialSampler
 
 from event_recorder.identity import reduce_to
-from event_recorder.introspect import lengths
-from event_recorder.introspect.objects import field
-from event_recorder.introspect.samplers import sampler_of, shuffled_by
+from event_recorder.introspect.python import lengths
+from event_recorder.introspect.python.objects import field
+from event_recorder.introspect.torch.samplers import sampler_of, shuffled_by
 from event_recorder.probes.engine.loop import Loop, current_loop
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run, current_run

@@ -12,7 +12,7 @@ from time import perf_counter
 
 from ignite.engine.engine import Engine
 
-from event_recorder.introspect.handlers import Entry, Filtered, split_arguments, split_filter
+from event_recorder.introspect.ignite.handlers import Entry, Filtered, split_arguments, split_filter
 from event_recorder.probes.engine.dataloader import Fetch, unwrap_iterator, wrap_iterator
 from event_recorder.probes.engine.loop import Loop, loop_of
 from event_recorder.probes.engine.registrations import Attachment, introduce

@@ -6,7 +6,7 @@ import threading
 import traceback
 from types import TracebackType
 
-from event_recorder.introspect.frames import is_users
+from event_recorder.introspect.python.frames import is_users
 from event_recorder.masking import mask_text
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained

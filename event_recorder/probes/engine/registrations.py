@@ -11,9 +11,7 @@ from ignite.engine.events import EventsList
 
 from event_recorder.identity import ByIdentity, callable_name, handler_ids, is_a
 from event_recorder.interrupts import tolerating
-from event_recorder.introspect.construction import lines_that_made
-from event_recorder.introspect.frames import user_location
-from event_recorder.introspect.handlers import (
+from event_recorder.introspect.ignite.handlers import (
     Entry,
     definition,
     does_the_same,
@@ -23,9 +21,11 @@ from event_recorder.introspect.handlers import (
     unprofiled,
     users_handler,
 )
-from event_recorder.introspect.objects import attributes
-from event_recorder.introspect.roles import is_attached_by_framework, roles_of
-from event_recorder.introspect.state_access import Access, infer
+from event_recorder.introspect.ignite.roles import is_attached_by_framework, roles_of
+from event_recorder.introspect.ignite.state_access import Access, infer
+from event_recorder.introspect.python.construction import lines_that_made
+from event_recorder.introspect.python.frames import user_location
+from event_recorder.introspect.python.objects import attributes
 from event_recorder.probes.engine.loop import loop_of
 from event_recorder.probes.engine.state_changes import Actor
 from event_recorder.probes.engines import as_target

@@ -5,7 +5,7 @@ from functools import partial
 
 from ignite.engine.engine import Engine
 
-from event_recorder.introspect.frames import user_location
+from event_recorder.introspect.python.frames import user_location
 from event_recorder.probes import emit
 from event_recorder.probes.engine import dataloader, dispatch, exceptions, registrations
 from event_recorder.probes.engine.loop import Loop, current_loop, loop_of

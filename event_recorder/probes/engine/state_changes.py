@@ -11,10 +11,10 @@ from ignite.engine.engine import Engine
 from ignite.engine.events import State
 from torch.optim import Optimizer
 
-from event_recorder.introspect.objects import ABSENT
-from event_recorder.introspect.optimizers import groups_of, innermost
-from event_recorder.introspect.tensors import host_number, is_tensor, scalar
-from event_recorder.introspect.values import state_summary
+from event_recorder.introspect.python.objects import ABSENT
+from event_recorder.introspect.python.values import state_summary
+from event_recorder.introspect.torch.optimizers import groups_of, innermost
+from event_recorder.introspect.torch.tensors import host_number, is_tensor, scalar
 from event_recorder.masking import MASK
 from event_recorder.probes.emit import can_measure, emit_row
 from event_recorder.probes.engines import as_target, history_of

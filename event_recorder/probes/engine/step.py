@@ -7,7 +7,7 @@ from functools import partial
 from ignite.engine.engine import Engine
 
 from event_recorder.identity import StandIn, callable_name, handler_ids
-from event_recorder.introspect.state_access import infer
+from event_recorder.introspect.ignite.state_access import infer
 from event_recorder.probes import emit
 from event_recorder.probes.engine.loop import Loop, loop_of
 from event_recorder.probes.engine.registrations import note_accesses

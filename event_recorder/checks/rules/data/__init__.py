@@ -1,0 +1,1 @@
+"""Rules about batches, labels and validation data."""

@@ -1,0 +1,1 @@
+"""Rules about runs, events and handlers."""

@@ -1,0 +1,1 @@
+"""Rules about metrics, and the stoppers that go by them."""

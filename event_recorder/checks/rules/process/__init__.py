@@ -1,0 +1,1 @@
+"""Rules about memory, speed and ranks."""

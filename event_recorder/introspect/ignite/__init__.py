@@ -1,0 +1,1 @@
+"""Reading Ignite's handlers, metrics and checkpoints."""

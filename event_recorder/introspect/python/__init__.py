@@ -1,0 +1,1 @@
+"""Reading Python's objects, frames and source."""

@@ -1,0 +1,1 @@
+"""Reading tensors, models, optimizers, loaders and autograd graphs."""

@@ -1,0 +1,121 @@
+"""Following which indices a DataLoader's iterator hands out, from the private fields of torch's iterators."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _MultiProcessingDataLoaderIter
+
+from event_recorder.identity import is_a
+from event_recorder.introspect.python.lengths import UNKNOWN, length_of
+from event_recorder.introspect.python.objects import attributes, field
+from event_recorder.introspect.torch.tensors import host_number, unobserved
+
+LoaderIterator = _BaseDataLoaderIter
+_INDEX_TYPES = {int, np.int64, np.int32, torch.Tensor}
+_MOST_WRAPPERS = 8
+
+
+def dataset_of(data: object) -> object:
+    """A DataLoader's data set. Any other data is its own."""
+    return field(data, "dataset") if is_a(data, DataLoader) else data
+
+
+@unobserved
+def in_source(dataset: object, indices: NDArray[np.int64]) -> tuple[object, NDArray[np.int64]] | None:
+    """The data set behind any subsets and wrappers, and where these samples are in it.
+
+    A wrapper that holds one data set of its own length, as one that adds a transform does, is taken to keep its order.
+    """
+    for _ in range(_MOST_WRAPPERS):
+        if is_a(dataset, Subset):
+            chosen = _look_up(field(dataset, "indices"), indices)
+            if chosen is None:
+                return None
+            dataset, indices = field(dataset, "dataset"), np.array(chosen)
+            continue
+        inner = [value for value in attributes(dataset).values() if is_a(value, Dataset)]
+        if len(inner) != 1 or length_of(dataset) == UNKNOWN or length_of(dataset) != length_of(inner[0]):
+            break
+        dataset = inner[0]
+    return dataset, indices
+
+
+def _look_up(table: Any, indices: NDArray[np.int64]) -> list[int] | None:
+    is_sequence = type(table) in (list, tuple, range)
+    is_vector = type(table) in (np.ndarray, torch.Tensor) and table.ndim == 1
+    if not (is_sequence or is_vector) or indices.min() < 0 or indices.max() >= len(table):
+        return None
+    if is_sequence:
+        return as_indices([table[index] for index in indices.tolist()])
+    return as_indices(table[indices]) if type(table) is np.ndarray or table.is_cpu else None
+
+
+def as_indices(drawn: Any) -> list[int] | None:
+    """A copy of what a sampler gave, if that is whole numbers. Any other key could be a path or a person's id."""
+    items = drawn if type(drawn) in (list, tuple, range) else _listed(drawn)
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return list(items)
+    if not kinds or not kinds <= _INDEX_TYPES:
+        return None
+    numbers = [host_number(item) for item in items]
+    whole = [int(number) for number in numbers if number is not None and number.is_integer()]
+    return whole if len(whole) == len(numbers) else None
+
+
+def _listed(drawn: Any) -> list[Any]:
+    if type(drawn) is np.ndarray or (type(drawn) is torch.Tensor and drawn.is_cpu):
+        with torch._C.DisableTorchFunction():
+            return list(drawn.tolist()) if drawn.ndim == 1 else [drawn]
+    return [drawn]
+
+
+@dataclass(slots=True)
+class Delivery:
+    """A batch that an iterator is about to return."""
+
+    iterator: "weakref.ref[LoaderIterator]"
+    indices: list[int] | None
+    #: How many batches the iterator had returned before.
+    position: int
+
+    @property
+    def has_failed(self) -> bool:
+        """Asked after the fetch: whether it raised instead."""
+        iterator = self.iterator()
+        return iterator is not None and iterator._num_yielded == self.position
+
+
+class Requests:
+    """The batches that one iterator has asked its sampler for, and not yet returned."""
+
+    def __init__(self, iterator: LoaderIterator) -> None:
+        self._iterator = weakref.ref(iterator)
+        self._has_indices = iterator._dataset_kind == _DatasetKind.Map
+        self._has_workers = is_a(iterator, _MultiProcessingDataLoaderIter)
+        self._with_workers: dict[int, list[int] | None] = {}
+
+    def before_draw(self, iterator: Any) -> Delivery | None:
+        """With workers, an iterator draws once more just after it has taken a finished batch off its list of tasks."""
+        if not self._with_workers:
+            return None
+        if iterator._send_idx == 0:  # persistent workers begin another pass
+            self._with_workers.clear()
+        for task in self._with_workers:
+            if task not in iterator._task_info:
+                return Delivery(self._iterator, self._with_workers.pop(task), iterator._num_yielded)
+        return None
+
+    def after_draw(self, iterator: Any, drawn: object) -> Delivery | None:
+        """Without workers, it fetches what it has drawn at once."""
+        if not self._has_indices:
+            return None
+        if self._has_workers:
+            self._with_workers[iterator._send_idx] = as_indices(drawn)
+            return None
+        return Delivery(self._iterator, as_indices(drawn), iterator._num_yielded)

@@ -1,0 +1,1 @@
+"""Probes of batches and the samples in them."""

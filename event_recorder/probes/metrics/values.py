@@ -1,0 +1,55 @@
+"""The `metrics` table, taken when an epoch or a run ends."""
+
+from functools import lru_cache
+
+from event_recorder.identity import is_a
+from event_recorder.introspect.python.objects import field
+from event_recorder.introspect.torch.tensors import scalar
+from event_recorder.probes.emit import emit
+from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.run import Run
+from event_recorder.runtime.patching import Patches
+from event_recorder.runtime.stream import Site
+from event_recorder.schema import Channel
+from event_recorder.stats.numbers import Numbers
+
+
+def install(patches: Patches) -> None:
+    register(patches, Metrics)
+
+
+@lru_cache(maxsize=64)
+def _site(names: tuple[str, ...]) -> Site:
+    return Site("metrics", *({"name": name} for name in names))
+
+
+class Metrics(Probe):
+    channel = Channel.OUTPUT
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        #: What tells whether each has changed: its text, or the identity of a tensor on a device.
+        self._written: dict[str, str | int] = {}
+
+    def epoch_ended(self) -> None:
+        self._write(unless={})
+
+    def run_completed(self) -> None:
+        self._write(unless=self._written)
+
+    def _write(self, unless: dict[str, str | int]) -> None:
+        metrics = field(self.run.engine.state, "metrics")
+        if not is_a(metrics, dict):
+            return
+        self._written, changed = {}, {}
+        for key, value in list(dict.items(metrics)):
+            if (number := scalar(value)) is not None:
+                name = str(key)
+                self._written[name] = repr(number) if type(number) is float else id(value)
+                if self._written[name] != unless.get(name):
+                    changed[name] = number
+        if changed:
+            numbers = Numbers(len(changed), 1)
+            for row, number in enumerate(changed.values()):
+                numbers.put((row, 0), number)
+            emit(_site(tuple(changed)), numbers)

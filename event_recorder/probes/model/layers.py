@@ -1,0 +1,178 @@
+"""The probe that inspects some steps closely, and watches all of them for NaN."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from event_recorder.identity import ByIdentity
+from event_recorder.introspect.python.objects import attributes, field
+from event_recorder.introspect.python.tracing import stop_tracing
+from event_recorder.introspect.torch.autograd import MAX_NODES, Node
+from event_recorder.introspect.torch.operations import nearest_nodes, node_of, number_of
+from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.model import operations
+from event_recorder.probes.model.failures import write_failure
+from event_recorder.probes.model.inspection import Inspection
+from event_recorder.probes.model.kept_graphs import FOLLOWED_STEPS, KeptGraphs
+from event_recorder.probes.model.origins import Origins
+from event_recorder.probes.model.outputs import MAX_LAYERS
+from event_recorder.probes.model.places import Blueprint
+from event_recorder.probes.model.schedule import Schedule
+from event_recorder.probes.run import Run, current_run
+from event_recorder.runtime.faults import contained
+from event_recorder.runtime.patching import Original, Patches
+from event_recorder.runtime.session import Session
+from event_recorder.schema import Channel
+
+#: So many backward passes of a step are looked at: a GAN has three, and L-BFGS dozens.
+_MAX_PASSES = 4
+_schedules: ByIdentity[Schedule] = ByIdentity()
+
+
+def install(patches: Patches) -> None:
+    register(patches, LayersProbe)
+    patches.when_imported("ignite.metrics.loss", partial(_follow_loss_metric, patches))
+
+
+def _follow_loss_metric(patches: Patches) -> None:
+    """An evaluator's loss is computed after its step, by this metric."""
+    patches.wrap(sys.modules["ignite.metrics.loss"].Loss, "update", _update)
+
+
+def _update(original: Original, *args: object, **kwargs: object) -> object:
+    __tracebackhide__ = True
+    probe = LayersProbe.of(current_run())
+    inspection = None if probe is None else probe.inspection_for_metric()
+    if inspection is None:
+        return original(*args, **kwargs)
+    try:
+        inspection.tracer.resume()
+        return original(*args, **kwargs)
+    finally:
+        inspection.tracer.stop()
+
+
+class LayersProbe(Probe):
+    channel = Channel.OUTPUT
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._schedule = _schedules.get(run.history) or _schedules.put(run.history, Schedule())
+        self._schedule.begin_run()
+        self._origins = Origins(run)
+        self._kept_graphs = KeptGraphs()
+        #: Of the last inspected step's backward passes, by their number within it.
+        self._blueprints: dict[int, Blueprint] = {}
+        self._singular_written: set[object] = set()
+        # Of the current step:
+        self._inspection: Inspection | None = None
+        self._was_inspected = False
+        self._passes = 0
+        self._used_numbers: set[int] = set()
+        #: Copies of an inspected step's tokens and tables, which a `Loss` metric's targets are compared with too.
+        self._model_inputs: list[torch.Tensor] = []
+
+    def run_started(self) -> None:
+        stop_tracing()  # of a step that runs this engine
+
+    def before_step(self, batch: object) -> None:
+        run = self.run
+        self._passes = 0
+        if self._was_inspected:
+            self._model_inputs, self._used_numbers = [], set()
+        is_requested = self._is_requested()
+        self._was_inspected = (
+            self._schedule.begin_step(attributes(run.engine.state).get("epoch_length")) or is_requested
+        )
+        if self._was_inspected:
+            self._inspection = Inspection(run, batch, thorough=is_requested, model_inputs=self._model_inputs)
+            self._inspection.tracer.resume()
+
+    def _is_requested(self) -> bool:
+        for sink in self.run.sinks:
+            if isinstance(sink, Session) and sink.settings.inspect and self.run.iteration in sink.settings.inspect:
+                return True
+        return False
+
+    def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
+        inspection = self._inspection
+        self._passes += 1
+        if inspection is not None:
+            inspection.tracer.pause()  # checkpointing runs layers again during backward
+            inspection.rows.write()
+        if self._passes > _MAX_PASSES:
+            return
+        step = self._schedule.step_of_run
+        if inspection is not None:
+            self._read_graph(inspection, _nodes_of(roots))
+        if step <= FOLLOWED_STEPS:
+            for node in _nodes_of(roots[:1]):
+                self._kept_graphs.follow(node, step)
+        watch = None if inspection is None else inspection.watch
+        self._origins.before_backward(roots, self._blueprints.get(self._passes), watch)
+
+    def _read_graph(self, inspection: Inspection, roots: list[Node]) -> None:
+        nodes, timeline = nearest_nodes(roots), inspection.timeline
+        blueprint = self._blueprints[self._passes] = Blueprint(nodes, timeline)
+        self._used_numbers.update(map(number_of, nodes))
+        operations.write_attention(nodes, timeline)
+        operations.write_loss_operations(roots, timeline, inspection.batch_size)
+        if blueprint.singular:
+            singular = [nodes[index] for index in blueprint.singular]
+            operations.write_singular_operations(singular, timeline, self.run.models.slots(), self._singular_written)
+        if len(nodes) == MAX_NODES:
+            self.run.note_blind_spot(
+                "origin of a NaN", f"it is sought in the {MAX_NODES:,} operations nearest the loss"
+            )
+
+    def after_backward(self) -> None:
+        self._origins.after_backward()
+        if self._inspection is not None:
+            self._inspection.tracer.resume()
+
+    def after_step(self, output: object) -> None:
+        self._origins.after_backward()  # of one that raised, if the step has caught that
+        inspection = self._inspection
+        if inspection is not None:
+            self._end_inspection(inspection)
+            step = self._schedule.step_of_run
+            if self._passes and step <= FOLLOWED_STEPS:
+                self._kept_graphs.write(step, inspection.timeline.places_without(self._used_numbers))
+
+    def step_failed(self, error: BaseException) -> None:
+        if self._inspection is not None:
+            self._end_inspection(self._inspection)
+        self._origins.after_backward()
+        if isinstance(error, Exception):
+            write_failure(self.run, field(self.run.engine.state, "batch"), error)
+
+    def _end_inspection(self, inspection: Inspection) -> None:
+        inspection.tracer.stop()
+        self._inspection = None
+        inspection.rows.write()
+        if inspection.watch is not None:
+            self._origins.note_birth(inspection.watch)
+        for gap in sorted(inspection.tracer.gaps):
+            self.run.note_blind_spot("layers and losses", gap)
+        if inspection.rows.cut_short:
+            self.run.note_blind_spot("layers and losses", f"only a step's first {MAX_LAYERS:,} calls are recorded")
+
+    def run_ended(self, outcome: str) -> None:
+        """The tracer is left over only if an interruption cut `step_failed` short."""
+        if self._inspection is not None:
+            self._inspection.tracer.stop()
+        self._inspection, self._model_inputs = None, []
+
+    @contained
+    def inspection_for_metric(self) -> Inspection | None:
+        """After an inspected step, one for the loss that a metric computes. Its layers are not written."""
+        if not self._was_inspected or self._inspection is not None:
+            return None
+        batch = field(self.run.engine.state, "batch")
+        return Inspection(self.run, batch, thorough=False, model_inputs=self._model_inputs)
+
+
+def _nodes_of(roots: Sequence[torch.Tensor]) -> list[Node]:
+    return [node for node in map(node_of, roots) if node is not None]

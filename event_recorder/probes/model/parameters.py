@@ -1,0 +1,179 @@
+"""The `parameters` and `layer_inputs` tables: what is trained, by which optimizer, and on what."""
+
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch.optim import Optimizer
+
+from event_recorder.identity import is_a
+from event_recorder.introspect.torch.autograd import MAX_NODES, AutogradGraph, read_graph
+from event_recorder.introspect.torch.models import instances
+from event_recorder.introspect.torch.modules import Slot
+from event_recorder.introspect.torch.optimizers import groups_of, parameters_of
+from event_recorder.introspect.torch.tensors import is_sharded, local_part, shape_of, unobserved
+from event_recorder.probes.emit import emit
+from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.optim import scheduler
+from event_recorder.probes.optim.optimizers import all_optimizers, known_optimizer, names_of, slot_labels, slots_for
+from event_recorder.probes.run import Run
+from event_recorder.runtime.patching import Patches
+from event_recorder.runtime.stream import Site
+from event_recorder.schema import Channel, Row
+from event_recorder.stats.columns import MIN
+from event_recorder.stats.numbers import Numbers
+from event_recorder.stats.summary import fingerprint, summarise
+
+_FIRST_CALLS = 4
+_MOST_FIRST_LAYERS = 8
+#: Whether optimizers and schedulers may have been made before the patches were in place.
+_some_may_be_unknown = False
+
+
+def install(patches: Patches) -> None:
+    global _some_may_be_unknown
+    _some_may_be_unknown = "torch._dynamo" in sys.modules  # making an optimizer imports it
+    register(patches, Parameters)
+
+
+def _find_unknown() -> None:
+    global _some_may_be_unknown
+    if _some_may_be_unknown:
+        for thing in instances(Optimizer, *scheduler.BASE_CLASSES):
+            if is_a(thing, Optimizer):
+                known_optimizer(thing)
+            else:
+                scheduler.known_scheduler(thing)
+        _some_may_be_unknown = False
+
+
+class Parameters(Probe):
+    """Looks ever more rarely, so that a long run pays nothing for it.
+
+    The graph is read before backward frees it. The rows are written afterwards, when FSDP has put its shards back.
+    """
+
+    channel = Channel.OPTIM
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._calls = 0
+        self._graph: AutogradGraph | None = None
+
+    def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
+        self._calls, self._graph = self._calls + 1, None
+        if self._calls <= _FIRST_CALLS or self._calls.bit_count() == 1:
+            self._read(roots)
+
+    def after_backward(self) -> None:
+        graph, self._graph = self._graph, None
+        if graph is not None:
+            self._write(graph)
+
+    def run_ended(self, outcome: str) -> None:
+        if self._calls:
+            self._write(None)
+
+    @unobserved
+    def _read(self, roots: Sequence[torch.Tensor]) -> None:
+        _find_unknown()
+        graph = self._graph = read_graph(roots)
+        if graph.cut_short:
+            self.run.note_blind_spot("autograd graph", f"only the {MAX_NODES:,} operations nearest the loss are read")
+        slots = self.run.models.slots() if _any_sharded() else slots_for(self.run, list(graph.leaves.values()))
+        for optimizer in self._find_optimizers(slots, graph):
+            _choose_watched(optimizer, set(graph.leaves))
+        if self._calls <= _FIRST_CALLS:
+            _write_first_layers(graph, slots)
+        graph.first_layers.clear()  # backward is to free their inputs
+
+    def _find_optimizers(self, slots: dict[int, Slot], graph: AutogradGraph | None) -> list[Optimizer]:
+        ours = slots.keys() | (graph.leaves.keys() if graph else ())
+        earlier = set(map(id, self.run.optimizers))
+        self.run.optimizers = [
+            optimizer
+            for optimizer in all_optimizers()
+            if id(optimizer) in earlier or not ours.isdisjoint(map(id, parameters_of(optimizer)))
+        ]
+        return self.run.optimizers
+
+    @unobserved
+    def _write(self, graph: AutogradGraph | None) -> None:
+        slots = self.run.models.slots()
+        optimizers = self._find_optimizers(slots, graph)
+        entries = _held(optimizers)
+        held = {id(tensor) for _, tensor in entries}
+        others = [*slots.values(), *_loose(graph, slots)]
+        entries += [(slot_labels(s), s.tensor) for s in others if id(s.tensor) not in held and s.tensor.requires_grad]
+        reached = {id(tensor) for _, tensor in entries if graph is not None and _is_reached(tensor, graph)}
+
+        numbers = Numbers(len(entries), 1)
+        for index, (row, tensor) in enumerate(entries):
+            row["requires_grad"] = tensor.requires_grad
+            if (slot := slots.get(id(tensor))) is not None:
+                row |= {"registered": slot.registered, "training": slot.training}
+            if graph is not None:
+                row |= {"in_graph": id(tensor) in reached, "rectified": id(tensor) in graph.rectified}
+            numbers.put((index, 0), fingerprint(tensor))
+        if entries:
+            emit(Site("parameters", *(row for row, _ in entries)), numbers)
+        for optimizer in optimizers:
+            _choose_watched(optimizer, reached)
+        scheduler.note_schedulers(optimizers)
+
+
+def _any_sharded() -> bool:
+    """Under FSDP the graph's leaves are gathered copies of the parameters, and lie in no model for long."""
+    return any(any(map(is_sharded, parameters_of(optimizer))) for optimizer in all_optimizers())
+
+
+def _held(optimizers: list[Optimizer]) -> list[tuple[Row, torch.Tensor]]:
+    entries = []
+    for optimizer in optimizers:
+        parameters, location = parameters_of(optimizer), known_optimizer(optimizer).location
+        for name, parameter in zip(names_of(optimizer, parameters), parameters, strict=True):
+            entries.append(({**name, "location": location}, parameter))
+    return entries
+
+
+def _loose(graph: AutogradGraph | None, slots: dict[int, Slot]) -> list[Slot]:
+    """Parameters that the loss depends on and that are in no model."""
+    if graph is None or any(is_sharded(slot.tensor) for slot in slots.values()):
+        return []
+    loose = [leaf for key, leaf in graph.leaves.items() if key not in slots and is_a(leaf, torch.nn.Parameter)]
+    return [Slot(None, f"parameter{list(shape_of(leaf))}", leaf) for leaf in loose]
+
+
+def _is_reached(parameter: torch.Tensor, graph: AutogradGraph) -> bool:
+    """Where the graph cannot show a parameter, its gradient tells."""
+    if id(parameter) in graph.leaves:
+        return True
+    if is_sharded(parameter) and not local_part(parameter).numel():  # its values lie on other ranks
+        return parameter.requires_grad
+    return (graph.cut_short or is_sharded(parameter)) and parameter.grad is not None
+
+
+def _choose_watched(optimizer: Optimizer, reached: set[int]) -> None:
+    """A small parameter from each end of the optimizer's list stands for the rest."""
+    trained = [
+        (size, (number, index))
+        for number, group in enumerate(groups_of(optimizer))
+        for index, parameter in enumerate(group["params"])
+        if id(parameter) in reached and (size := local_part(parameter).numel())
+    ]
+    if trained:
+        known_optimizer(optimizer).watched = sorted({min(trained[:2])[1], min(trained[-2:])[1]})
+
+
+def _write_first_layers(graph: AutogradGraph, slots: dict[int, Slot]) -> None:
+    layers = [layer for layer in graph.first_layers[:_MOST_FIRST_LAYERS] if id(layer.weight) in slots]
+    if not layers:
+        return
+    rows = []
+    for layer in layers:
+        slot = slots[id(layer.weight)]
+        name = {"model": slot.model, "parameter": slot.name}
+        rows.append({**name, "shape": shape_of(layer.input), "normalised_next": layer.normalised_next})
+    numbers = summarise([layer.input for layer in layers])
+    numbers.then.append(lambda values: values[:, MIN:])
+    emit(Site("layer_inputs", *rows), numbers)

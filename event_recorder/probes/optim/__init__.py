@@ -1,0 +1,1 @@
+"""Probes of backward passes, optimizers and schedulers."""

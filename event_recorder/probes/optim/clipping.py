@@ -1,0 +1,89 @@
+"""The gradient norm that torch clipped, kept for the row of the optimizer step that follows."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from event_recorder.introspect.torch.compiler import is_compiling, uncompiled
+from event_recorder.introspect.torch.tensors import is_tensor, scalar
+from event_recorder.probes.hooks import Probe, register
+from event_recorder.runtime.faults import contained
+from event_recorder.runtime.lanes import local
+from event_recorder.runtime.patching import Original, Patches
+from event_recorder.schema import Channel
+
+_MOST_KEPT = 8
+
+Norm = float | torch.Tensor | None
+
+
+class Clip(NamedTuple):
+    norm: Norm = None
+    limit: Norm = None
+
+
+class _Clipped(threading.local):
+    #: Total norms, each with the ids of those of its parameters that have not been stepped since.
+    norms: tuple[tuple[Clip, set[int]], ...] = ()
+
+
+_clipped = _Clipped()
+
+
+def install(patches: Patches) -> None:
+    register(patches, Clipping)
+    utils, clip_grad = torch.nn.utils, torch.nn.utils.clip_grad
+    if hasattr(clip_grad, "_clip_grads_with_norm_"):  # which `from torch.nn.utils import clip_grad_norm_` reaches too
+        patches.wrap(clip_grad, "_clip_grads_with_norm_", _clip_with_norm)
+        patches.wrap(utils, "clip_grads_with_norm_", _clip_with_norm)  # an alias, bound at import
+    else:
+        patches.wrap(utils, "clip_grad_norm_", _clip)
+
+
+class Clipping(Probe):
+    channel = Channel.OPTIM
+
+    def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
+        _clipped.norms = ()
+
+
+def _clip_with_norm(
+    original: Original, parameters: object, max_norm: object, total_norm: object, *args: object, **kwargs: object
+) -> object:
+    __tracebackhide__ = True
+    if not is_compiling():
+        _note_clipped(parameters, total_norm, max_norm)
+    return original(parameters, max_norm, total_norm, *args, **kwargs)
+
+
+def _clip(original: Original, parameters: object, *args: object, **kwargs: object) -> object:
+    __tracebackhide__ = True
+    total_norm = original(parameters, *args, **kwargs)
+    if not is_compiling():
+        _note_clipped(parameters, total_norm, args[0] if args else kwargs.get("max_norm"))
+    return total_norm
+
+
+@uncompiled
+@contained
+def _note_clipped(parameters: object, total_norm: object, max_norm: object) -> None:
+    if Channel.OPTIM not in local.lane.scope.channels:
+        return
+    if type(parameters) is list or type(parameters) is tuple:
+        ids = set(map(id, parameters))
+    else:  # an iterator is torch's to read, and then the norm counts for the next step whatever it holds
+        ids = {id(parameters)} if is_tensor(parameters) else set()
+    _clipped.norms = (*_clipped.norms[1 - _MOST_KEPT :], (Clip(scalar(total_norm), scalar(max_norm)), ids))
+
+
+def take_norms(groups: Iterable[list[torch.Tensor]]) -> list[Clip] | None:
+    """For each group of parameters, their total norm before clipping and its limit. None if nothing was clipped."""
+    if not _clipped.norms:
+        return None
+    norms, _clipped.norms = _clipped.norms, ()
+    members = [set(map(id, parameters)) for parameters in groups]
+    found = [next((norm for norm, ids in reversed(norms) if not ids or ids & own), Clip()) for own in members]
+    _clipped.norms = tuple((norm, rest) for norm, ids in norms if (rest := ids.difference(*members)))
+    return found

@@ -1,0 +1,1 @@
+"""Probes of the process: its memory, warnings, code and settings."""

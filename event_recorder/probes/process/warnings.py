@@ -1,0 +1,58 @@
+"""The `warnings` table. Filters, and the way in which a warning is shown, stay as they are."""
+
+import warnings
+from collections import Counter
+from functools import partial
+
+from event_recorder.errors import RecordingWarning
+from event_recorder.introspect.python.frames import location_text, user_location
+from event_recorder.introspect.torch.compiler import uncompiled
+from event_recorder.masking import mask_text
+from event_recorder.runtime.active import active
+from event_recorder.runtime.faults import contained
+from event_recorder.runtime.patching import Original, Patches
+from event_recorder.runtime.rows import Once
+from event_recorder.text import shorten
+
+_MOST_WARNINGS, _MOST_TEXTS_OF_LINE, _LONGEST_TEXT = 256, 3, 2_000
+
+_seen: dict[tuple[str, str, str], Once] = {}
+_texts_of_line: Counter[str] = Counter()
+
+
+def install(patches: Patches) -> None:
+    patches.on_undo(_seen.clear)
+    patches.on_undo(_texts_of_line.clear)
+    # `showwarning` belongs to the user: logging, IPython and pytest replace it or what it calls. This calls it.
+    patches.wrap(warnings, "_showwarnmsg", _show)
+
+
+def _show(original: Original, warning: warnings.WarningMessage) -> object:
+    __tracebackhide__ = True
+    _note(warning)
+    return original(warning)
+
+
+def _text_of(message: Warning | str) -> str:
+    """Without calling the `__str__` of a user's class."""
+    parts = BaseException.args.__get__(message) if isinstance(message, BaseException) else (message,)  # type: ignore[attr-defined]
+    return " ".join(part for part in parts if type(part) is str)
+
+
+@uncompiled
+@contained
+def _note(warning: warnings.WarningMessage) -> None:
+    if warning.category is RecordingWarning:
+        return
+    location = location_text(warning.filename, warning.lineno)
+    category, text = warning.category.__name__, shorten(_text_of(warning.message), _LONGEST_TEXT)
+    key = (category, text, location)
+    if key not in _seen:
+        if len(_seen) >= _MOST_WARNINGS or _texts_of_line[location] >= _MOST_TEXTS_OF_LINE:
+            return
+        _texts_of_line[location] += 1
+        _seen[key] = Once("warnings")
+    elif not _seen[key].is_due:
+        return
+    row = {"category": category, "message": mask_text(text), "location": location, "user_location": user_location()}
+    active.when_writing(partial(_seen[key].write, row))

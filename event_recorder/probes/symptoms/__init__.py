@@ -1,1 +1,0 @@
-"""Probes for the tables in schema/symptoms.py."""

@@ -1,0 +1,1 @@
+"""Which run folder a process joins, and as which rank."""

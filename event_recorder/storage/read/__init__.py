@@ -1,0 +1,1 @@
+"""What `storage.reader` is made of."""

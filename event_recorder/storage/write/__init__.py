@@ -1,0 +1,1 @@
+"""What `storage.writer` is made of: journals become Parquet here."""

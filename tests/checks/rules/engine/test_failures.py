@@ -1,0 +1,144 @@
+from contextlib import suppress
+
+import pytest
+import torch
+from ignite.engine import Engine, Events
+
+import event_recorder as er
+from event_recorder.checks.rules.engine import failures
+from tests.checks.cases import faulty, healthy, twins
+from tests.checks.lab import Batch, Lab, batches
+from tests.support import TRAINING, recorded
+
+
+@twins(failures.handler_swallows_exception, subject="Alerts", iteration=5)
+def test_an_alerting_object_that_returns(faulty):
+    class Alerts:
+        def __call__(self, engine, error):
+            pass
+
+    data, lab = batches(), Lab()
+    data[4] = Batch(data[4].x[:, : 3 if faulty else 4], data[4].y)
+    lab.add_event_handler(Events.EXCEPTION_RAISED, Alerts())
+    lab.fit(data=data)
+
+
+@healthy(failures.handler_swallows_exception)
+def test_caught_by_the_step_itself():
+    class Skipping(Lab):
+        def iterate(self, engine, batch):
+            try:
+                return super().iterate(engine, batch)
+            except RuntimeError:
+                return None
+
+    Skipping().fit(data=[*batches(), Batch(torch.ones(3), torch.ones(3))])
+
+
+class Failing(Lab):
+    def __init__(self, error):
+        super().__init__()
+        self.errors = [error]
+
+    def loss(self, batch):
+        if self.state.iteration == 5 and self.errors:
+            raise self.errors.pop()
+        return super().loss(batch)
+
+
+@twins(failures.exception_ends_the_run, subject="RuntimeError", iteration=5, says="shapes cannot be multiplied")
+def test_a_batch_of_the_wrong_width(faulty):
+    class Trainer(Lab):
+        def loss(self, batch):
+            return (batch.x @ self.net.body.weight.T).square().mean() * 0 + super().loss(batch)  # fault
+
+    data = batches()
+    data[4] = Batch(data[4].x[:, : 3 if faulty else 4], data[4].y)
+    with suppress(RuntimeError):
+        Trainer().fit(data=data)
+
+
+@faulty(failures.exception_ends_the_run, subject="ValueError")
+def test_an_evaluation_after_the_failure_is_not_training_on():
+    lab = Failing(ValueError("bad label"))
+    with suppress(ValueError):
+        lab.fit()
+    lab.validate()
+
+
+@twins(failures.exception_ends_the_run, subject="SystemExit")
+def test_an_exit_with_a_status(faulty):
+    with suppress(SystemExit):
+        Failing(SystemExit(3 if faulty else 0)).fit()
+
+
+@twins(failures.run_is_interrupted_or_recovers, subject="KeyboardInterrupt", severity="note")
+def test_ctrl_c(faulty):
+    with suppress(KeyboardInterrupt):
+        (Failing(KeyboardInterrupt()) if faulty else Lab()).fit()
+
+
+@faulty(failures.run_is_interrupted_or_recovers, subject="MemoryError", severity="note")
+def test_a_retry_that_trains_on():
+    lab = Failing(MemoryError())
+    try:
+        lab.fit()
+    except MemoryError:
+        Lab().fit()
+
+
+@faulty(failures.run_is_interrupted_or_recovers, subject="ZeroDivisionError", severity="note")
+def test_a_handler_that_catches_its_evaluator():
+    def validate():
+        with suppress(ZeroDivisionError):
+            Engine(lambda engine, batch: 1 / batch).run([0])
+
+    Lab().each_epoch(validate).fit()
+
+
+@twins(failures.exception_ends_the_program)
+def test_an_exception_whose_details_were_not_recorded(faulty):
+    recording = recorded(Lab().fit)
+    if faulty:
+        (path,) = recording.path.glob("manifest-*.json")
+        path.write_text(path.read_text().replace('"finished"', '"exception"'))
+    return er.load(recording.path).check()
+
+
+@twins(failures.process_is_killed, subject="killed", iteration=7, severity="error", says="inside handler die")
+def test_a_kill_inside_a_handler(faulty, script):
+    source = f"""
+@trainer.on(Events.ITERATION_COMPLETED(once=7))
+def die():
+    {faulty} and os.kill(os.getpid(), 9)
+trainer.run(loader, 2)
+"""
+    script(TRAINING + source, status=-9 if faulty else 0)
+
+
+def test_no_failed_run_passes(cli):
+    with er.record() as recording, suppress(ValueError):
+        Failing(ValueError("bad label")).fit()
+    status, out, _ = cli("check", recording.path)
+    assert (status, "No fault found" in out) == (1, False)
+    with pytest.raises(AssertionError, match="ValueError: bad label"):
+        recording.assert_healthy()
+
+
+@faulty(failures.exception_ends_the_run, subject="FileNotFoundError", says="The program ended with")
+def test_an_exception_after_the_training(script):
+    script(TRAINING + "trainer.run(loader)\nopen('absent/model.pt', 'w')", status=1)
+
+
+def test_an_exception_that_leaves_a_block_is_written_once():
+    def leave(body):
+        with suppress(ValueError, KeyboardInterrupt), er.record() as recording:
+            body()
+        return recording
+
+    def interrupt_after_training():
+        Lab().fit(1)
+        raise KeyboardInterrupt
+
+    assert leave(Failing(ValueError()).fit).errors.engine.tolist() == ["lab"]
+    assert [(one.kind, one.severity) for one in leave(interrupt_after_training).check()] == [("run-failed", "note")]

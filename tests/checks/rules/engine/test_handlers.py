@@ -1,0 +1,149 @@
+import io
+from argparse import Namespace
+
+import torch
+from ignite.engine import EventEnum, Events
+from ignite.handlers import Checkpoint
+
+from event_recorder.checks.rules.engine import handlers as rules
+from tests.checks.cases import healthy, twins
+from tests.checks.lab import Lab, batches
+
+
+@twins(rules.same_handler_is_attached_again, subject="Trainer.validate", iteration=12)
+def test_a_subclass_attaches_what_its_base_has(faulty):
+    class Trainer(Lab):
+        def setup(self):
+            return self.each_epoch(self.validate)
+
+    (Trainer().setup().setup() if faulty else Trainer().setup()).fit()
+
+
+@twins(rules.custom_event_is_never_fired, subject="on_backward")
+def test_a_custom_event_that_nothing_fires(faulty):
+    class Phase(EventEnum):
+        BACKWARD = "backward"
+
+    class Firing(Lab):
+        def update(self, loss):
+            super().update(loss)
+            if not args.faulty:
+                self.fire_event(Phase.BACKWARD)
+
+    def on_backward():
+        pass
+
+    args, lab = Namespace(faulty=faulty), Firing()
+    lab.register_events(*Phase)
+    lab.add_event_handler(Phase.BACKWARD, on_backward)
+    lab.fit()
+
+
+@healthy(rules.same_handler_is_attached_again)
+def test_two_validation_sets():
+    lab = Lab()
+    for data in (batches(8, seed=1), batches(8, seed=2)):
+        lab.add_event_handler(Events.EPOCH_COMPLETED, lambda data: lab.validator.run(data), data)
+    lab.fit()
+
+
+@healthy(rules.filter_never_lets_it_through)
+def test_a_long_interval_and_an_error_handler():
+    lab = Lab()
+    lab.add_event_handler(Events.ITERATION_COMPLETED(every=1000), lambda: None)
+    lab.add_event_handler(Events.EXCEPTION_RAISED, lambda error: None)
+    lab.fit()
+
+
+@twins(rules.same_handler_is_attached_again, subject="log", iteration=12)
+def test_a_cell_that_is_run_twice(faulty):
+    scope = {"lab": Lab(), "Events": Events}
+    for number in range(1 + faulty):
+        cell = "@lab.on(Events.EPOCH_COMPLETED)\ndef log(engine):\n    return [str(key) for key in engine.state.times]"
+        exec(compile(cell, f"<cell {number}>", "exec"), scope)
+    scope["lab"].fit()
+
+
+@twins(rules.handlers_pile_up_during_the_run, subject="store")
+def test_a_handler_that_is_attached_for_each_validation(faulty):
+    def store(results):
+        results.append(None)
+
+    def validate():
+        handle = lab.validator.add_event_handler(Events.COMPLETED, store, [])  # fault
+        lab.validate()
+        if not faulty:
+            handle.remove()
+
+    lab = Lab()
+    lab.each_epoch(validate).fit()
+
+
+@twins(rules.filter_counts_from_zero_in_each_run, subject="f", severity="warning")
+def test_every_second_epoch_of_an_evaluator(faulty):
+    def f():
+        pass
+
+    lab = Lab()
+    lab.each_epoch(lab.validate)
+    (lab.validator if faulty else lab).add_event_handler(Events.EPOCH_COMPLETED(every=2), f)  # fault
+    lab.fit()
+
+
+@twins(rules.filter_never_lets_it_through, subject="tick", says="nothing else saves")
+def test_the_only_save_never_comes_whatever_it_is_called(faulty):
+    def tick():
+        torch.save(lab.net.state_dict(), io.BytesIO())
+
+    lab = Lab()
+    lab.add_event_handler(Events.EPOCH_COMPLETED(every=10), tick)
+    if not faulty:
+        lab.add_event_handler(Events.COMPLETED, lambda: torch.save(lab.net.state_dict(), io.BytesIO()))
+    lab.fit(2)
+
+
+@healthy(rules.filter_never_lets_it_through)
+def test_a_rare_logger_that_sounds_essential():
+    def log_checkpoint_and_validation_times():
+        print("...")
+
+    lab = Lab()
+    lab.add_event_handler(Events.EPOCH_COMPLETED(every=10), log_checkpoint_and_validation_times)
+    lab.fit(2)
+
+
+@twins(rules.engine_never_runs, subject="Checkpoint", says="its engine never ran")
+def test_a_saver_on_an_evaluator_that_is_not_run(faulty):
+    lab = Lab()
+    lab.validator.add_event_handler(Events.COMPLETED, Checkpoint({"net": lab.net}, lambda *_: None, n_saved=None))
+    lab.each_epoch(*[] if faulty else [lab.validate]).fit(1)
+
+
+@twins(rules.event_has_passed, subject="set_up")
+def test_a_handler_of_the_start_that_is_attached_later(faulty):
+    def set_up():
+        pass
+
+    def attach():
+        lab.add_event_handler(Events.STARTED if faulty else Events.COMPLETED, set_up)
+
+    lab = Lab()
+    lab.add_event_handler(Events.EPOCH_STARTED(once=1), attach)
+    lab.fit(1)
+
+
+@healthy(rules.custom_event_is_never_fired)
+def test_a_base_class_attaches_to_an_optional_event():
+    class Stage(EventEnum):
+        PREDICTED = "predicted"
+
+    class Workflow(Lab):
+        def __init__(self):
+            super().__init__()
+            self.register_events(*Stage)
+            self.add_event_handler(Stage.PREDICTED, lambda: None)
+
+    class Supervised(Workflow):
+        pass
+
+    Supervised().fit(1)
