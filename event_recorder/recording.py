@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 import pandas as pd
 import pyarrow as pa
 
-from event_recorder.analysis.diff import Difference, diff
 from event_recorder.checks import Findings, Rule, run_checks
 from event_recorder.checks.config import Thresholds
+from event_recorder.compare.diff import Difference, diff
 from event_recorder.errors import RecordingError, RecordingWarning, SettingError
 from event_recorder.reports import display, overview
 from event_recorder.schema import TABLES

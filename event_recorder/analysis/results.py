@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from event_recorder.analysis.causes import LARGEST_GIVEN_SEED
 from event_recorder.analysis.curves import SCALAR_OUTPUT
 from event_recorder.storage.reader import Reader
 
@@ -18,6 +17,7 @@ Setting = str | int | float | bool
 _OUTERMOST = pc.field("parent_seq").is_null()
 #: One batch's loss is too noisy to rank runs by, so the final loss is a mean over this share of the steps.
 _FINAL_SHARE = 0.1
+LARGEST_GIVEN_SEED = 2**40
 _MOST_NAMESAKES = 8
 _HASH_DIGITS = 7
 _OPTION = re.compile(r"--?[A-Za-z]")

@@ -5,7 +5,7 @@ from event_recorder.checks.explain import explain
 from event_recorder.checks.findings import Finding, Findings
 from event_recorder.checks.registry import Rule, builtin_rules, rule
 from event_recorder.checks.runner import run_checks
-from event_recorder.checks.tables import Row, grouped
+from event_recorder.views.tables import Row, grouped
 
 __all__ = [
     "KINDS",

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from event_recorder.checks.tables import Row, Tables, grouped
 from event_recorder.schema import Channel
 from event_recorder.storage.reader import Reader
+from event_recorder.views.tables import Row, Tables, grouped
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from event_recorder.checks.config import parse_kind
 from event_recorder.checks.findings import NOT_CHECKED
 from event_recorder.checks.registry import Rule, all_rules
-from event_recorder.checks.tables import grouped
+from event_recorder.views.tables import grouped
 
 _WIDTH = 118
 _NOT_CHECKED = (

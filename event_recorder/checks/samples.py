@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from event_recorder.checks.evidence import EngineRun, Evidence, view
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.text import listing, short_location
+from event_recorder.views.tables import Row, grouped
 
 #: An input with this many different values does not equal another by accident.
 RICH_VARIETY = 16

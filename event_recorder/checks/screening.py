@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from event_recorder.checks.evidence import IN_ENGINE, Evidence
-from event_recorder.checks.tables import Tables, grouped
 from event_recorder.storage.reader import Reader
+from event_recorder.views.tables import Tables, grouped
 
 #: Up to this many processes are all checked in full.
 FEW = 8

@@ -8,9 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
-from event_recorder.analysis import where as whereabouts
 from event_recorder.analysis.comparison import Entry, entry_of
-from event_recorder.analysis.trace import chosen_handlers, trace
 from event_recorder.checks import explain
 from event_recorder.cli.output import print_json, print_lines, with_progress
 from event_recorder.cli.parser import RUNS_CHECKED_BY_LIST
@@ -21,12 +19,14 @@ from event_recorder.reports import overview, runs
 from event_recorder.reports.dot import graph_of
 from event_recorder.reports.html import render_report
 from event_recorder.reports.perfetto import write_chrome_trace
+from event_recorder.reports.trace import chosen_handlers, trace
 from event_recorder.selection import Ranges
 from event_recorder.settings import environment, parse_directory
 from event_recorder.storage.folder import replacing
 from event_recorder.storage.reader import list_runs
 from event_recorder.storage.write.compact import compact
 from event_recorder.text import plural, printable
+from event_recorder.views import where as whereabouts
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import html
 import os
 from dataclasses import dataclass
 
-from event_recorder.analysis import trace as tracing
 from event_recorder.reports import overview
+from event_recorder.reports import trace as tracing
 from event_recorder.reports.html import render_report
 from event_recorder.settings import parse_directory
 from event_recorder.storage.reader import Reader

@@ -14,7 +14,6 @@ from event_recorder.analysis.layer_outputs import layers
 from event_recorder.analysis.plots.common import height_for_rows
 from event_recorder.analysis.plots.layers import default_engine
 from event_recorder.analysis.plots.lines import draw_panels, metric_names
-from event_recorder.analysis.trace import trace
 from event_recorder.errors import RecorderError, optional
 from event_recorder.reports.dot import graph_of
 from event_recorder.reports.learning import learning_rows
@@ -28,6 +27,7 @@ from event_recorder.reports.overview import (
     summarise,
     warning_place,
 )
+from event_recorder.reports.trace import trace
 from event_recorder.storage.reader import Reader
 from event_recorder.text import duration, plural, short_location
 from event_recorder.trace.layers import layer_table

@@ -13,13 +13,13 @@ from event_recorder.analysis.handlers import handler_times
 from event_recorder.analysis.reduce import totals
 from event_recorder.analysis.results import outcome_of
 from event_recorder.analysis.timing import PARTS, time_breakdown
-from event_recorder.analysis.where import lines_of, where
 from event_recorder.checks import Findings, run_checks
 from event_recorder.reports.learning import learning, learning_rows
 from event_recorder.schema import TABLES
 from event_recorder.storage.reader import Reader
 from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten
 from event_recorder.trace.wording import handler_name, keep_end, number, parameter_labels, qualified
+from event_recorder.views.where import lines_of, where
 
 #: `show` is meant to answer at once, so beyond this many rows it leaves the diagnosis to `check`.
 MOST_ROWS_CHECKED = 2_000_000

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from event_recorder.analysis.curves import SCALAR_OUTPUT, loss_path
 from event_recorder.analysis.reduce import ends, nanoseconds, totals
 from event_recorder.analysis.timing import engine_names
-from event_recorder.analysis.trace import within
 from event_recorder.selection import Ranges
 from event_recorder.storage.reader import Reader
 from event_recorder.trace.wording import handler_label
+from event_recorder.views.tables import within
 
 TraceEvent = dict[str, Any]
 

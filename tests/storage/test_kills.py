@@ -14,9 +14,9 @@ import pandas as pd
 import pytest
 
 import event_recorder as er
-from event_recorder.analysis.where import where
 from event_recorder.schema import TABLES
 from event_recorder.storage.read.processes import Process
+from event_recorder.views.where import where
 from tests.support import TRAINING, posix_only, rows
 
 #: With journals this small, most of a victim's time goes to writing parts. Its witness is a file with a byte for each

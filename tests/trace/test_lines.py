@@ -71,7 +71,7 @@ def test_clipped_is_said_only_when_it_was(max_norm, count):
 def test_a_table_needs_only_a_format_string_in_the_schema(monkeypatch):
     template = "{peak_rss_bytes:,} bytes in epoch {epoch}, {gpu_bytes:.1f} on the GPU"
     monkeypatch.setitem(TABLES, "memory", replace(TABLES["memory"], trace=template))
-    monkeypatch.setattr("event_recorder.analysis.trace.TRACED", TRACED | {"memory"})
+    monkeypatch.setattr("event_recorder.reports.trace.TRACED", TRACED | {"memory"})
     assert re.search(r"\n  [\d,]+,\d{3} bytes in epoch 1, \? on the GPU\n", recorded(Engine(idle).run, [0]).trace())
 
 

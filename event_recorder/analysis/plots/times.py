@@ -17,10 +17,10 @@ from event_recorder.analysis.plots.common import (
 )
 from event_recorder.analysis.reduce import floats
 from event_recorder.analysis.timing import PARTS, time_breakdown
-from event_recorder.analysis.trace import within
 from event_recorder.selection import Ranges
 from event_recorder.storage.reader import Readable, Reader
 from event_recorder.trace.wording import handler_label
+from event_recorder.views.tables import within
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

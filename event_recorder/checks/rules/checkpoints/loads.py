@@ -12,8 +12,8 @@ from event_recorder.checks.rules.checkpoints.savers import (
     model_loads,
     weight_snapshots,
 )
-from event_recorder.checks.tables import Row
 from event_recorder.schema import Channel
+from event_recorder.views.tables import Row
 
 _KEYS_HINT = "Load into the module that was saved, or rename the keys; strict=True would have said so."
 _LOAD_EFFECTS = ["evaluated-model-not-trained", "resume-loses-state", "not-learning"]

@@ -9,9 +9,9 @@ from event_recorder.checks.evidence import EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.checkpoints.savers import checkpoints, layout, model_loads
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import listing
+from event_recorder.views.tables import Row, grouped
 
 _NEEDS = Channel.EVENTS | Channel.STATE | Channel.OPTIM
 _HINT = "Put the same objects in to_save and to_load, and load them once they have all been made."

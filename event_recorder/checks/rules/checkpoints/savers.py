@@ -10,9 +10,9 @@ from event_recorder.analysis.checkpoints import surviving
 from event_recorder.checks.evidence import Curve, Evidence, view
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import listing, plural
+from event_recorder.views.tables import Row, grouped
 
 _NEEDS = Channel.EVENTS | Channel.OUTPUT
 _BEST = re.compile(r"(?<![a-z])best", re.IGNORECASE)

@@ -8,9 +8,9 @@ from event_recorder.checks.evidence import Evidence
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.samples import RICH_VARIETY, class_losses, leaf_name, passes, trained_labels, training_passes
-from event_recorder.checks.tables import Row
 from event_recorder.schema import Channel
 from event_recorder.text import plural
+from event_recorder.views.tables import Row
 
 _NEEDS = Channel.DATA | Channel.OUTPUT | Channel.OPTIM
 _TABLES = ["sample_labels", "losses"]

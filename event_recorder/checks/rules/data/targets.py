@@ -11,8 +11,8 @@ from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.model.losses import MISTRAINED, first_where, is_above, is_below, loss_calls
 from event_recorder.checks.samples import leaf_name
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
+from event_recorder.views.tables import Row, grouped
 
 _OVER_CLASSES = ("cross_entropy", "nll_loss")
 _BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss")

@@ -23,9 +23,9 @@ from event_recorder.checks.samples import (
     training_passes,
     validations,
 )
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import plural
+from event_recorder.views.tables import Row, grouped
 
 _NEEDS = Channel.DATA | Channel.OUTPUT | Channel.OPTIM
 _EFFECTS = ["early-stopping-misfire"]

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pyarrow.compute as pc
 
-from event_recorder.analysis.where import where_is
 from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.samples import indices_of_error
-from event_recorder.checks.tables import Row
 from event_recorder.text import listing, plural, shorten
+from event_recorder.views.tables import Row
+from event_recorder.views.where import where_is
 
 _COLLECTIVE_FRAME = re.compile(r"distributed_c10d|third_party.gloo|gloo.transport|NCCL|ProcessGroup")
 _EXCEPTION_HINT = "The full traceback is in `event-recorder show` and in recording.errors."

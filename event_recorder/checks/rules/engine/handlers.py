@@ -7,9 +7,9 @@ import numpy as np
 from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import BUILTIN_EVENTS, FETCH_EVENTS, ITERATION_EVENTS, Channel
 from event_recorder.text import listing, plural, short_location
+from event_recorder.views.tables import Row, grouped
 
 #: Events that a healthy run need not fire.
 _OCCASIONAL = (

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, as_rows, grouped
 from event_recorder.schema import ENGINE_KEYS, Channel
 from event_recorder.text import short_location, shorten
+from event_recorder.views.tables import Row, as_rows, grouped
 
 _CALL = ["event", "handler", "handler_id", "location", "status"]
 _SHARED = ~pc.field("key").isin(sorted(ENGINE_KEYS)) & ~pc.match_substring_regex(pc.field("key"), r"^(lr\.|should_)")

@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import SCALAR_OUTPUT, EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import ITERATION_EVENTS, Channel
+from event_recorder.views.tables import Row, grouped
 
 _NEEDS = Channel.EVENTS | Channel.STATE | Channel.OUTPUT
 _ENDS = ("EPOCH_COMPLETED", "COMPLETED")

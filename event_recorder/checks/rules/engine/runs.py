@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row
 from event_recorder.text import plural
+from event_recorder.views.tables import Row
 
 
 @view

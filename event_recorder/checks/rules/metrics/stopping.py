@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import plural
+from event_recorder.views.tables import Row, grouped
 
 _NEEDS = Channel.STATE | Channel.OUTPUT
 _EFFECTS = ["handler-never-fires"]

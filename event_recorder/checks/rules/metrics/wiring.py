@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from event_recorder.checks.evidence import SCALAR_OUTPUT, Curve, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import listing, plural
+from event_recorder.views.tables import Row, grouped
 
 _NEEDS = Channel.EVENTS | Channel.OUTPUT
 

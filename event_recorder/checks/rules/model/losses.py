@@ -8,8 +8,8 @@ import numpy as np
 from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
+from event_recorder.views.tables import Row, grouped
 
 #: What follows when a model is trained towards the wrong thing.
 MISTRAINED = ["not-learning", "weights-not-moving", "learning-rate-too-high", "early-stopping-misfire", "dead-relu"]

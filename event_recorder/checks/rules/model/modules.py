@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import listing, plural
+from event_recorder.views.tables import Row, grouped
 
 _NEEDS = Channel.OUTPUT | Channel.OPTIM
 _LAYER = "dropout or batch-norm layer"

@@ -12,9 +12,9 @@ from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.optim.numerics import gradients_of_step
 from event_recorder.checks.samples import data_location, indices_of_nonfinite, indices_of_step
-from event_recorder.checks.tables import Row
 from event_recorder.schema import Channel
 from event_recorder.text import listing, short_location
+from event_recorder.views.tables import Row
 
 _BROKEN = pc.field("nonfinite") > 0
 _NAN_NEEDS = Channel.DATA | Channel.OUTPUT | Channel.GRADS

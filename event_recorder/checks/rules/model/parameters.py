@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import EngineRun, Evidence, ParameterKey, last_weight, view
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import listing, plural
+from event_recorder.views.tables import Row, grouped
 
 _EFFECTS = ["not-learning", "weights-not-moving", "evaluated-model-not-trained"]
 

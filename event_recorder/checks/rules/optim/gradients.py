@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import IN_ENGINE, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped, select
 from event_recorder.schema import Channel
 from event_recorder.text import listing, plural
+from event_recorder.views.tables import Row, grouped, select
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from event_recorder.checks.evidence import Curve, EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.optim.weights import relative, weight_changes
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
+from event_recorder.views.tables import Row, grouped
 
 _NEEDS = Channel.OPTIM | Channel.OUTPUT | Channel.DATA
 #: Fewer steps say nothing, and get no note either.

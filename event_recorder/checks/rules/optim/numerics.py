@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import Curve, EngineRun, Evidence
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, as_rows, grouped
 from event_recorder.schema import Channel
+from event_recorder.views.tables import Row, as_rows, grouped
 
 
 def gradients_of_step(run: Evidence, seq: int) -> list[Row]:

@@ -9,9 +9,9 @@ import numpy as np
 from event_recorder.checks.evidence import IN_ENGINE, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row
 from event_recorder.schema import Channel
 from event_recorder.text import plural
+from event_recorder.views.tables import Row
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 from event_recorder.checks.evidence import EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import listing, plural
+from event_recorder.views.tables import Row, grouped
 
 _EFFECTS = ["not-learning", "evaluated-model-not-trained", "early-stopping-misfire"]
 #: A step is compared with this where the weights are smaller, as those that start at zero are.

@@ -9,8 +9,8 @@ import numpy as np
 from event_recorder.checks.evidence import EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
+from event_recorder.views.tables import Row, grouped
 
 _MB = 2**20
 _HINT = (

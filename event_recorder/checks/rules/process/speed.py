@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import IN_ENGINE, EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import BUILTIN_EVENTS, ITERATION_EVENTS, Channel
 from event_recorder.text import duration
+from event_recorder.views.tables import Row, grouped
 
 _OUTERMOST = IN_ENGINE & pc.field("parent_seq").is_null()
 #: A busy machine stalls a few fetches, and so raises their mean but not their median. It does not raise it this far

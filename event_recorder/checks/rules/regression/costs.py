@@ -11,9 +11,9 @@ from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.regression.baselines import in_baselines, last_iteration, our_names, upper_limit
-from event_recorder.checks.tables import Row
 from event_recorder.schema import Channel
 from event_recorder.text import duration
+from event_recorder.views.tables import Row
 
 _TABLES = {"step": "steps", "data": "dataloader_calls", "handler": "handlers"}
 _MB = 1e6

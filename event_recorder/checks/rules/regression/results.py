@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow.compute as pc
 
-from event_recorder.analysis.aspects import CLOCK_NAMES
 from event_recorder.checks.evidence import IN_ENGINE, Curve, EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.regression.baselines import HINT, in_baselines, our_names, upper_limit
-from event_recorder.checks.tables import Row, grouped
+from event_recorder.compare.aspects import CLOCK_NAMES
 from event_recorder.schema import Channel
+from event_recorder.views.tables import Row, grouped
 
 _HIGHER_IS_BETTER, _LOWER_IS_BETTER = -1, 1
 

@@ -11,9 +11,9 @@ from event_recorder.checks.evidence import IN_ENGINE, Evidence, ParameterKey, vi
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.regression.baselines import in_baselines, last_iteration, our_names
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.schema import Channel
 from event_recorder.text import listing
+from event_recorder.views.tables import Row, grouped
 
 _INPUT_HINT = "Compare the transforms, the collate function and the batch size. If it is meant, record a new baseline."
 #: The inputs are judged by this many batches of each engine.

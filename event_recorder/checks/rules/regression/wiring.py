@@ -10,8 +10,8 @@ from event_recorder.checks.evidence import IN_ENGINE, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.regression.baselines import last_iteration, our_names
-from event_recorder.checks.tables import Row, grouped
 from event_recorder.text import listing, plural
+from event_recorder.views.tables import Row, grouped
 
 _HINT = "Attach it as in the baseline. If the change is meant, record a new baseline."
 _RAN = (pc.field("status") != "filtered") & (pc.field("status") != "skipped")

@@ -7,8 +7,6 @@ from fnmatch import fnmatchcase
 from itertools import groupby
 from operator import itemgetter
 
-import pyarrow.compute as pc
-
 from event_recorder.analysis.reduce import totals
 from event_recorder.analysis.timing import engine_names
 from event_recorder.errors import SettingError
@@ -42,14 +40,6 @@ def chosen_handlers(
         for pattern in Handlers.parse(handler or "ALL").patterns
     ]
     return Handlers(tuple(patterns))
-
-
-def within(iterations: Ranges | None) -> pc.Expression:
-    """A filter for the rows in these iterations of the outermost engine."""
-    chosen = pc.scalar(iterations is None)
-    for first, last in iterations.spans if iterations else ():
-        chosen |= (pc.field("root_iteration") >= first) & (pc.field("root_iteration") <= last)
-    return chosen
 
 
 def trace(

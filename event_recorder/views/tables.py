@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
+from event_recorder.selection import Ranges
 from event_recorder.storage.read.query import schema_of
 from event_recorder.storage.reader import Reader, to_pandas
 
@@ -40,6 +41,14 @@ def grouped(rows: Iterable[T], *names: str) -> dict[Any, list[T]]:
 def select(rows: pa.Table, **equal: Any) -> pa.Table:
     """Narrow down rows that have been read, by keywords as in `Tables`."""
     return rows.filter(_condition(None, equal)) if rows.num_rows else rows
+
+
+def within(iterations: Ranges | None) -> pc.Expression:
+    """A filter for the rows in these iterations of the outermost engine."""
+    chosen = pc.scalar(iterations is None)
+    for first, last in iterations.spans if iterations else ():
+        chosen |= (pc.field("root_iteration") >= first) & (pc.field("root_iteration") <= last)
+    return chosen
 
 
 def as_rows(table: pa.Table) -> list[Row]:

@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+from event_recorder.analysis.results import LARGEST_GIVEN_SEED
 from event_recorder.schema import Row
 from event_recorder.storage.reader import Reader
 from event_recorder.text import listing, shorten
 
 Kind = Literal["weights", "rng", "optimizer", "scheduler", "code", "command", "environment"]
-#: torch draws a seed of 64 bits for itself, which is all but certain to be larger than any that a person gives.
-LARGEST_GIVEN_SEED = 2**40
 
 
 @dataclass(frozen=True)

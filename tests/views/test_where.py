@@ -8,7 +8,7 @@ from pathlib import Path
 from ignite.engine import Engine, Events
 
 import event_recorder as er
-from event_recorder.analysis.where import where
+from event_recorder.views.where import where
 from tests.support import idle
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
-from event_recorder.analysis.aspects import Aspect, aspects, clock_readings
 from event_recorder.analysis.calls import Call, call_times
-from event_recorder.analysis.causes import Cause, find_causes
-from event_recorder.analysis.mismatch import Pair, Tolerance, first_mismatch
 from event_recorder.analysis.reduce import totals
+from event_recorder.compare.aspects import Aspect, aspects, clock_readings
+from event_recorder.compare.causes import Cause, find_causes
+from event_recorder.compare.mismatch import Pair, Tolerance, first_mismatch
 from event_recorder.errors import SettingError
 from event_recorder.schema import BUILTIN_EVENTS, Row
 from event_recorder.storage.reader import Reader

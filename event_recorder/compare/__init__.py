@@ -1,0 +1,1 @@
+"""Runs side by side: pairing them, where two part and why, sweeps, and tolerances."""
