@@ -71,7 +71,9 @@ class Numbering:
         return (self._numbers.get(owner) or {}).get(part)
 
     def __call__(self, thing: object) -> int:
-        owner, part = _split(thing)
+        return self.of_part(*_split(thing))
+
+    def of_part(self, owner: object, part: Hashable) -> int:
         parts = self._numbers.get(owner)
         if parts is None:
             parts = self._numbers.put(owner, {}) if _weakly_referable(owner) else {}

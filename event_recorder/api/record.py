@@ -74,7 +74,7 @@ def record(
         yield recording
         ended = "finished"
     except BaseException as error:
-        active.note_uncaught(error)
+        active.note_uncaught(error, [block])
         raise
     finally:
         active.end(block, ended)

@@ -9,8 +9,9 @@ from types import FrameType
 from ignite.engine.engine import Engine
 
 from event_recorder.identity import ByIdentity, engine_ids, is_a
-from event_recorder.introspect.python.frames import user_frames, variable_name
+from event_recorder.introspect.python.frames import holder_name, key_of, user_frames, variable_name
 from event_recorder.introspect.python.objects import field as field_of
+from event_recorder.introspect.torch.loaders import data_number
 from event_recorder.runtime.rows import Once
 from event_recorder.schema import Row
 
@@ -21,7 +22,10 @@ class EngineHistory:
 
     id: int
     name: str | None = None
+    alias: str | None = None
     runs: int = 0
+    #: What the user calls the data of its latest runs, by `data_id`.
+    data_names: dict[int | None, str | None] = field(default_factory=dict)
     #: The number of the lane that it is running on.
     lane: int | None = None
     step_accesses: Once = field(default_factory=lambda: Once("accesses"))
@@ -29,6 +33,9 @@ class EngineHistory:
     #: Witnesses of the outputs' graphs that are still alive, by path.
     graphs: dict[str, weakref.WeakSet[object]] = field(default_factory=dict)
 
+
+#: So many data sets of one engine are named. Each takes a search of the user's variables.
+_MOST_DATA_NAMES = 32
 
 _histories: ByIdentity[EngineHistory] = ByIdentity()
 
@@ -48,6 +55,22 @@ def name_of(engine: Engine, *, afresh: bool = False, frames: Iterable[FrameType]
         found = variable_name(engine, user_frames() if frames is None else frames)
         history.name = found or _logger_name(engine) or "engine"
     return history.name
+
+
+def names_of_run(engine: Engine) -> Row:
+    """The columns that tell a run from those of a namesake, or of the same engine on other data."""
+    history = history_of(engine)
+    if history.runs == 1:
+        history.alias = key_of(engine, user_frames()) or _logger_name(engine)
+    data = engine.state.dataloader
+    data_id = None if data is None else data_number(data)
+    name = history.data_names.get(data_id)
+    is_new = data_id is None or data_id not in history.data_names
+    if data is not None and is_new and history.runs <= _MOST_DATA_NAMES:
+        name = holder_name(data, user_frames())
+    if data_id is not None and len(history.data_names) < _MOST_DATA_NAMES:
+        history.data_names[data_id] = name
+    return {"alias": history.alias, "data": name, "data_id": data_id}
 
 
 def _logger_name(engine: Engine) -> str | None:

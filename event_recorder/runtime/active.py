@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from event_recorder.runtime import lanes
@@ -34,8 +34,8 @@ class Active:
         self.from_environment: Session | None = None
         #: Puts the probes in place. This layer knows nothing else of them.
         self.install_probes: Callable[[Patches], None] = lambda patches: None
-        #: Told of the exception that ends the program or a `record` block. A probe sets it.
-        self.note_uncaught: Callable[[BaseException], None] = lambda error: None
+        #: Told of the exception that ends these recordings, with the program or a `record` block. A probe sets it.
+        self.note_uncaught: Callable[[BaseException, Sequence[Session]], None] = lambda error, sessions: None
         self.patches: Patches | None = None
         #: Rows from while the script was setting up. They wait, as a process that runs no engine writes nothing.
         self._backlog: deque[Callable[[], None]] = deque(maxlen=4096)
@@ -47,7 +47,7 @@ class Active:
             self.sessions.append(session)
             self._update()
 
-    def end(self, session: Session, ended: str = "finished") -> None:
+    def end(self, session: Session, ended: str = "finished", *, at_exit: bool = False) -> None:
         with stream.lock:
             if session not in self.sessions:
                 return
@@ -56,7 +56,7 @@ class Active:
             finally:
                 self.sessions.remove(session)
                 self._update()
-                session.close(ended)
+                session.close(ended, at_exit=at_exit)
 
     def debug(self, engine_id: int, debugged: Debugged | None) -> None:
         """Record and print more of one engine, or with None, stop that."""
@@ -129,9 +129,9 @@ class Active:
         interactive = hasattr(sys, "ps1") or "_pytest" in sys.modules
         crashed = getattr(sys, "last_value", None) is not None and not interactive
         if crashed and sys.last_value is not None:
-            self.note_uncaught(sys.last_value)
+            self.note_uncaught(sys.last_value, self.sessions)
         for session in reversed(self.sessions.copy()):
-            self.end(session, "exception" if crashed else "finished")
+            self.end(session, "exception" if crashed else "finished", at_exit=True)
 
     def _after_fork(self) -> None:
         stream.lock = threading.RLock()

@@ -15,6 +15,7 @@ from event_recorder.runtime.lanes import local
 from event_recorder.runtime.stream import Intervals, Sink, Site, stream
 from event_recorder.schema import Channel, single_channels
 from event_recorder.settings import DEFAULT_DIRECTORY, Settings
+from event_recorder.storage import exit_status
 
 if TYPE_CHECKING:  # it loads pyarrow, which waits until there is something to write
     from event_recorder.storage.writer import Writer
@@ -114,6 +115,12 @@ class Session:
         if self._writer is not None:
             self._writer.note_incomplete(reason)
 
+    def note_uncaught(self, number: int) -> None:
+        if self._writer is not None and number not in self._writer.manifest.uncaught:
+            self._writer.manifest.uncaught.append(number)
+            with tolerating(OSError):
+                self._writer.manifest.write(self._writer.folder)
+
     def _fail(self, what: str, error: Exception) -> None:
         raise_if_interruption(error)
         if not self._failed:
@@ -126,12 +133,17 @@ class Session:
         for finalizer in self.finalizers if self.is_writing else ():
             finalizer()
 
-    def close(self, ended: str) -> None:
+    def close(self, ended: str, *, at_exit: bool) -> None:
         writer, self._writer = self._writer, None
         if writer is None:
             return
+        if not at_exit and ended == "finished":
+            writer.manifest.exit_status = 0
         try:
             writer.close(ended)
+            if at_exit and ended == "finished" and "errors" in writer.manifest.parts:
+                # Whether the program got over its error shows only in how it exits.
+                exit_status.write_at_exit(writer.folder.exit_status(writer.manifest.process))
         except Exception as error:
             self._fail(f"cannot finish the recording in {self.path}", error)
         if self._announces and self.path is not None and self.path.exists():

@@ -9,10 +9,10 @@ TABLES = (
         "Fact about the code or a setting, when it is first seen and when a later run or epoch finds it changed",
         (
             Column("kind", "text", "`code`, `environment`, `rng`, `optimizer` or `scheduler`"),
-            Column("subject", "text", "`git`, `source`, `torch`, a generator, or an optimizer's or scheduler's class"),
+            Column("subject", "text", "`git`, `source`, `file`, `torch`, or an optimizer's or scheduler's class"),
             Column("subject_id", "int", "Its `optimizer_id` or `scheduler_id`"),
-            Column("name", "text", "Such as `commit`, a module's name, `threads`, `seed` or `weight_decay`"),
-            Column("value", "text", "Its value; a hash for a module"),
+            Column("name", "text", "Such as `commit`, a module, a changed tracked file, `seed` or `weight_decay`"),
+            Column("value", "text", "Its value; a hash for a module or a file"),
         ),
     ),
     Table(

@@ -33,6 +33,9 @@ class RunFolder:
     def process_names(self) -> list[str]:
         return sorted(match[1] for name in names_in(self.path) if (match := _MANIFEST.fullmatch(name)))
 
+    def exit_status(self, process: str) -> Path:
+        return self.path / f"exit-{process}"
+
     @property
     def roster(self) -> Path:
         return self.path / ".roster"

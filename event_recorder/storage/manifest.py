@@ -45,6 +45,10 @@ class Manifest:
     ended_ns: int = 0
     #: `finished` or `exception`; empty while the process lives, and for ever if it was killed.
     ended: str = ""
+    #: The process's exit status, or 0 for a `record` block that ended normally. -1 if it is not known.
+    exit_status: int = -1
+    #: The `number` of each error that ended the `record` block, the program, a thread or a notebook's cell.
+    uncaught: list[int] = field(default_factory=list)
     #: Whether its file system let it take the lock that shows that it lives.
     locked: bool = True
     #: Where it was at its end, as a `Position`.

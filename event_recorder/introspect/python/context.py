@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -16,31 +17,46 @@ from event_recorder.introspect.python.frames import is_users, user_frames
 from event_recorder.introspect.python.objects import attributes
 
 _MAX_SOURCES = 500
+_MAX_CHANGED = 100
+_MAX_HASHED_BYTES = 1 << 22
 _GIT_SECONDS = 2
 #: Without optional locks `status` does not rewrite the index, and without fsmonitor it starts no daemon.
-_GIT_STATUS = "git --no-optional-locks -c core.fsmonitor=false status --porcelain=v2 --branch --untracked-files=no"
+_GIT_STATUS = "git --no-optional-locks -c core.fsmonitor=false status --porcelain=v2 --branch -z -uno --no-renames"
+#: In its entries for a changed file and for an unmerged one.
+_FIELDS_BEFORE_PATH = {"1": 8, "u": 10}
 _VARIABLES = ("PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE")
 
 
-def git_state() -> dict[str, object]:
-    """`commit` and `dirty` for the repository of the running script. Empty if there is none, or no git."""
+class Repository(NamedTuple):
+    #: `commit`, `dirty` and `root`.
+    facts: dict[str, object]
+    #: A hash of each tracked file that differs from the commit, by its path from the root.
+    changed: dict[str, str | None]
+
+
+def repository() -> Repository:
+    """That of the running script. It is empty if there is none, or no git."""
     script = next((frame.f_code.co_filename for frame in user_frames()), "")
-    return _git_state(os.path.dirname(os.path.abspath(script)) if os.path.isfile(script) else os.curdir)
+    return _repository(os.path.dirname(os.path.abspath(script)) if os.path.isfile(script) else os.path.abspath(""))
 
 
 @cache
-def _git_state(folder: str) -> dict[str, object]:
-    place = Path(folder).absolute()
-    if not any(os.path.exists(parent / ".git") for parent in (place, *place.parents)):
-        return {}
-    lines: list[bytes] = []
+def _repository(folder: str) -> Repository:
+    root = next((parent for parent in (Path(folder), *Path(folder).parents) if os.path.exists(parent / ".git")), None)
+    if root is None:
+        return Repository({}, {})
+    entries: list[str] = []
     with tolerating(OSError, subprocess.SubprocessError):
         status = subprocess.run(
-            _GIT_STATUS.split(), cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_SECONDS
+            _GIT_STATUS.split(), cwd=root, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_SECONDS
         )
-        lines = status.stdout.splitlines()
-    commit = next((line.split()[2].decode() for line in lines if line.startswith(b"# branch.oid ")), None)
-    return {} if commit is None else {"commit": commit, "dirty": any(not line.startswith(b"#") for line in lines)}
+        entries = os.fsdecode(status.stdout).split("\0")
+    commit = next((entry.split()[2] for entry in entries if entry.startswith("# branch.oid ")), "(initial)")
+    if commit == "(initial)":
+        return Repository({}, {})
+    paths = [entry.split(" ", _FIELDS_BEFORE_PATH[entry[0]])[-1] for entry in entries if entry[:2] in ("1 ", "u ")]
+    changed = {path: _hash_of(str(root / path)) for path in paths[:_MAX_CHANGED]}
+    return Repository({"commit": commit, "dirty": bool(paths), "root": str(root)}, changed)
 
 
 def source_hashes() -> dict[str, str]:
@@ -67,8 +83,8 @@ def _imported_files(number_of_modules: int) -> dict[str, str]:
 @lru_cache(maxsize=2 * _MAX_SOURCES)
 def _hash_of(path: str) -> str | None:
     """Taken once, since the process goes on running the code that it first read."""
-    with tolerating(OSError):
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:12]
+    with tolerating(OSError), open(path, "rb") as file:
+        return hashlib.sha256(file.read(_MAX_HASHED_BYTES)).hexdigest()[:12]
     return None
 
 

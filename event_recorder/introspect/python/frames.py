@@ -5,18 +5,20 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from event_recorder.identity import is_a, is_one_of
 from event_recorder.introspect.python.objects import attributes
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _GENERIC = frozenset({"self", "cls", "engine", "e"})
+_MOST_MEMBERS = 64
 
 
 def in_package(filename: str, name: str) -> bool:
@@ -95,6 +97,43 @@ def variable_name(thing: object, frames: Iterable[FrameType]) -> str | None:
                 held = (key for key, attribute in list(attributes(value).items()) if attribute is thing)
                 found += [(key in _GENERIC, False, True, key) for key in held if type(key) is str]
     return min(found, key=lambda candidate: candidate[:3])[3] if found else None
+
+
+def holder_name(thing: object, frames: Sequence[FrameType]) -> str | None:
+    """The first variable, attribute or key that holds `thing`, in the outermost frame that has one.
+
+    Later and inner ones are as a rule the variables of loops and helpers, which hold other things in turn.
+    """
+    for frame in reversed(frames):
+        for name, value in variables_of(frame):
+            if name.startswith(("_", ".")):
+                continue
+            if value is thing:
+                return name
+            for key, item in _members(value):
+                if item is thing:
+                    return key if type(key) is str else f"{name}[{key}]"
+    return None
+
+
+def key_of(thing: object, frames: Iterable[FrameType]) -> str | None:
+    """The key under which one of the user's dicts holds `thing`."""
+    for frame in frames:
+        for name, value in variables_of(frame):
+            for key, item in _members(value) if is_a(value, dict) and not name.startswith("_") else ():
+                if item is thing and type(key) is str:
+                    return key
+    return None
+
+
+def _members(value: Any) -> list[tuple[object, object]]:
+    """The first items of a dict, list or tuple, or an object's attributes."""
+    if type(value) is list or type(value) is tuple:
+        return list(enumerate(value[:_MOST_MEMBERS]))
+    if is_one_of(value, ModuleType, type) or type(value).__module__.startswith("ignite."):
+        return []
+    items = dict.items(value) if is_a(value, dict) else attributes(value).items()
+    return [(key, item) for key, item in list(islice(items, _MOST_MEMBERS)) if type(key) in (str, int)]
 
 
 def variables_of(frame: FrameType) -> Iterator[tuple[str, Any]]:

@@ -7,22 +7,49 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+)
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _MultiProcessingDataLoaderIter
 
-from event_recorder.identity import is_a
+from event_recorder.identity import Numbering, is_a, is_one_of
 from event_recorder.introspect.python.lengths import UNKNOWN, length_of
 from event_recorder.introspect.python.objects import attributes, field
-from event_recorder.introspect.torch.tensors import host_number, unobserved
+from event_recorder.introspect.python.values import items_of, leaves
+from event_recorder.introspect.torch.samplers import sampler_of
+from event_recorder.introspect.torch.tensors import host_number, is_array, unobserved
 
 LoaderIterator = _BaseDataLoaderIter
 _INDEX_TYPES = {int, np.int64, np.int32, torch.Tensor}
 _MOST_WRAPPERS = 8
+_data_numbers = Numbering()
 
 
 def dataset_of(data: object) -> object:
     """A DataLoader's data set. Any other data is its own."""
     return field(data, "dataset") if is_a(data, DataLoader) else data
+
+
+def data_number(data: object) -> int | None:
+    """A number for the samples that `data` gives. A new loader of a data set keeps it, and so does a list's copy."""
+    sampler = sampler_of(data)
+    takes_all = is_one_of(sampler, SequentialSampler, RandomSampler, DistributedSampler)
+    if takes_all or is_one_of(dataset_of(data), IterableDataset):
+        data = dataset_of(data)
+    elif sampler is not None:
+        data = sampler
+    if type(data).__weakrefoffset__:
+        return _data_numbers(data)
+    # A list cannot be referred to weakly, and another may come to have its address. Its first array stands for it.
+    items = items_of(data)
+    arrays = [leaf for _, leaf in leaves(items[0]).found if is_array(leaf)] if items else []
+    return _data_numbers.of_part(arrays[0], len(items)) if items and arrays else None
 
 
 @unobserved

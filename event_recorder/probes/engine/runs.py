@@ -10,7 +10,7 @@ from event_recorder.probes import emit
 from event_recorder.probes.engine import dataloader, dispatch, exceptions, registrations
 from event_recorder.probes.engine.loop import Loop, current_loop, loop_of
 from event_recorder.probes.engine.step import wrap_step
-from event_recorder.probes.engines import history_of
+from event_recorder.probes.engines import history_of, names_of_run
 from event_recorder.probes.moments import announce
 from event_recorder.probes.run import current_run
 from event_recorder.runtime.active import active
@@ -75,7 +75,9 @@ def _recorded_run(loop: Loop, original: Original) -> object:
 def _outcome(engine: Engine) -> str:
     if engine._internal_run_generator is not None:
         return "interrupted"
-    return "terminated" if engine.should_terminate and not engine._is_done(engine.state) else "completed"
+    limit = getattr(engine.state, "max_iters", None)
+    has_reached_limit = limit is not None and engine.state.iteration >= limit  # Ignite then terminates itself
+    return "terminated" if engine.should_terminate and not has_reached_limit else "completed"
 
 
 @contained
@@ -86,7 +88,7 @@ def _begin(loop: Loop) -> None:
     for event, entries in list(engine._event_handlers.items()):
         for entry in entries:
             registrations.introduce(engine, event, entry)
-    _note_run(engine, "start", location=user_location(), epoch_length_given=has_length)
+    _note_run(engine, "start", location=user_location(), epoch_length_given=has_length, **names_of_run(engine))
     if has_data:
         dataloader.note_load(loop, engine.state.dataloader, "run")
     wrap_step(loop)
@@ -108,7 +110,7 @@ def _end(loop: Loop, outcome: str) -> None:
 
 
 def _note_run(engine: Engine, action: str, **columns: object) -> None:
-    plan = {name: getattr(engine.state, name, None) for name in ("epoch_length", "max_epochs")}
+    plan = {name: getattr(engine.state, name, None) for name in ("epoch_length", "max_epochs", "max_iters")}
     plan = {name: value for name, value in plan.items() if isinstance(value, int) and abs(value) < 2**63}
     write_row("runs", {"action": action, **plan, **columns})
 

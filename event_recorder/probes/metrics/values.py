@@ -1,10 +1,14 @@
 """The `metrics` table, taken when an epoch or a run ends."""
 
 from functools import lru_cache
+from typing import Any
+
+import torch
 
 from event_recorder.identity import is_a
 from event_recorder.introspect.python.objects import field
-from event_recorder.introspect.torch.tensors import scalar
+from event_recorder.introspect.python.values import items_of
+from event_recorder.introspect.torch.tensors import base_array, is_array, is_tensor, plain, scalar, shape_of, unobserved
 from event_recorder.probes.emit import emit
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run
@@ -12,6 +16,8 @@ from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
 from event_recorder.stats.numbers import Numbers
+
+_MOST_CLASSES = 1000
 
 
 def install(patches: Patches) -> None:
@@ -41,10 +47,10 @@ class Metrics(Probe):
         metrics = field(self.run.engine.state, "metrics")
         if not is_a(metrics, dict):
             return
-        self._written, changed = {}, {}
+        self._written = {}
+        changed = {}
         for key, value in list(dict.items(metrics)):
-            if (number := scalar(value)) is not None:
-                name = str(key)
+            for name, number in _numbers(str(key), value):
                 self._written[name] = repr(number) if type(number) is float else id(value)
                 if self._written[name] != unless.get(name):
                     changed[name] = number
@@ -53,3 +59,17 @@ class Metrics(Probe):
             for row, number in enumerate(changed.values()):
                 numbers.put((row, 0), number)
             emit(_site(tuple(changed)), numbers)
+
+
+@unobserved
+def _numbers(name: str, value: object) -> list[tuple[str, float | torch.Tensor]]:
+    """A metric's one number, or its number for each class."""
+    if (number := scalar(value)) is not None:
+        return [(name, number)]
+    members: Any = items_of(value)
+    if is_array(value) and len(shape_of(value)) == 1:
+        members = plain(value) if is_tensor(value) else base_array(value)
+    if members is None or len(members) > _MOST_CLASSES:
+        return []
+    numbers = [(f"{name}[{index}]", scalar(member)) for index, member in enumerate(members)]
+    return [(label, number) for label, number in numbers if number is not None]

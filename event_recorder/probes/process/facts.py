@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from event_recorder.identity import ByIdentity
-from event_recorder.introspect.python.context import git_state, source_hashes, switches
+from event_recorder.introspect.python.context import repository, source_hashes, switches
 from event_recorder.introspect.python.values import state_summary
 from event_recorder.runtime.patching import Original, Patches
 from event_recorder.runtime.rows import write_row
@@ -58,7 +58,8 @@ def is_told() -> bool:
 
 
 def tell_code() -> None:
-    tell(("code", "git", None), git_state())
+    tell(("code", "git", None), repository().facts)
+    tell(("code", "file", None), repository().changed)
     tell(("code", "source", None), source_hashes())
 
 

@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from event_recorder.storage import exit_status
 from event_recorder.storage.folder import Listing, RunFolder
 from event_recorder.storage.journal.columns import tables_of
 from event_recorder.storage.journal.decode import Journal
@@ -45,6 +46,8 @@ class Process:
         if not manifest.incomplete:
             with suppress(OSError):
                 manifest.incomplete = lock.read_text("utf-8", "replace").strip()
+        if manifest.ended and manifest.exit_status < 0 and "errors" in manifest.parts:
+            manifest.exit_status = exit_status.read(folder.exit_status(manifest.process))
         self.manifest = manifest
         self.state: State = "alive" if self._lock is Lock.HELD else "ended" if manifest.ended else "dead"
 

@@ -33,6 +33,7 @@ def test_the_commit_and_the_sources(dirty, script, program, tmp_path):
     script(TRAINING + "import helper; trainer.run(loader)")
     code = facts(er.load(tmp_path / "ignite_debug"), "code")
     assert (code["git", "commit"], code["git", "dirty"]) == (git("rev-parse", "HEAD"), str(dirty))
+    assert [name for subject, name in code if subject == "file"] == ["helper.py"] * dirty
     assert ("source", "unused") not in code
     for module, file in (("__main__", "train.py"), ("helper", "helper.py")):
         assert hashlib.sha256((tmp_path / file).read_bytes()).hexdigest().startswith(code["source", module])
