@@ -141,8 +141,9 @@ class Recording:
         """The run as indented text with loops folded, and no times, addresses or paths."""
         return outline.outline(self.reader)
 
-    def assert_count(self, selector: object, n: int) -> None:
-        assertions.assert_count(self.reader, selector, n)
+    def assert_count(self, selector: object, n: int, *, each: str | None = None, engine: object = None) -> None:
+        """The selector occurs `n` times in all, or in every epoch or iteration, as for `assert_order`."""
+        assertions.assert_count(self.reader, selector, n, each, engine)
 
     def assert_never(self, selector: object) -> None:
         assertions.assert_count(self.reader, selector, 0)
@@ -154,6 +155,10 @@ class Recording:
         outermost), the rows of the engines nested in it included.
         """
         order.assert_order(self.reader, selectors, each, engine)
+
+    def assert_followed_by(self, a: object, b: object) -> None:
+        """`a` occurs, and each `a` is followed by a `b` before the next `a`."""
+        order.assert_followed_by(self.reader, (a, b))
 
     def assert_gradients_finite(self) -> None:
         gradients.assert_gradients_finite(self.reader)

@@ -1,12 +1,15 @@
 """Assertions on how often something occurred."""
 
-import pandas as pd
-import pyarrow.compute as pc
+from functools import partial
 
+import numpy as np
+import pandas as pd
+
+from event_recorder.errors import SettingError
 from event_recorder.storage.reader import Reader
-from event_recorder.testing.explain import attachments, failure, place, rows_around
+from event_recorder.testing.explain import failure, place, rows_around
 from event_recorder.testing.matching import Matcher, as_selector
-from event_recorder.testing.selectors import Selector
+from event_recorder.testing.scopes import Violation, assert_in_each, seqs_of
 from event_recorder.text import listing, plural
 
 __tracebackhide__ = True
@@ -19,31 +22,57 @@ def sequence(recording: Reader, engine: object) -> list[str]:
 
 
 def count(recording: Reader, value: object) -> int:
-    selector, matcher = as_selector(value), Matcher(recording)
+    selector = as_selector(value)
+    matcher = Matcher(recording)
     return len(matcher.rows(matcher.reader, selector, matcher.filter(selector)))
 
 
-def assert_count(recording: Reader, value: object, expected: int) -> None:
-    selector, matcher = as_selector(value), Matcher(recording)
-    rows = matcher.rows(matcher.reader, selector, matcher.filter(selector))
-    if len(rows) == expected:
+def assert_count(recording: Reader, value: object, n: int, each: str | None = None, engine: object = None) -> None:
+    selector = as_selector(value)
+    if each is not None:
+        expected = f"{selector!r} {plural(n, 'time')}"
+        assert_in_each(recording, expected, [selector], partial(_miscounted, n), each, engine)
         return
-    wanted = plural(expected, "time") if expected else "never"
+    if engine is not None:
+        raise SettingError(
+            "engine= says whose epochs or iterations each= means; without each=, give it to the selector"
+        )
+    matcher = Matcher(recording)
+    rows = matcher.rows(matcher.reader, selector, matcher.filter(selector))
+    if len(rows) == n:
+        return
+    wanted = plural(n, "time") if n else "never"
     lines = [f"Expected {selector!r} {wanted}, but found it {plural(len(rows), 'time')}."]
     if len(rows):
-        lines += _where_found(matcher, selector, rows, expected)
-    handlers = matcher.handlers_in([selector])
-    statuses = matcher.reader.table("handlers", ["status"], handlers & (pc.field("status") != "ran")).status
-    lines += [f"It was {status} {plural(times, 'time')}." for status, times in statuses.value_counts().items()]
-    raise failure(*lines, *attachments(matcher.reader, handlers), *matcher.reader.gaps())
+        text, row = _where_found(rows, n)
+        lines += [*text, *rows_around(matcher.process(row.process), row.seq, [selector.table])]
+    raise failure(*lines, *matcher.background(matcher.reader, [selector]))
 
 
-def _where_found(matcher: Matcher, selector: Selector, rows: pd.DataFrame, expected: int) -> list[str]:
+def _miscounted(n: int, found: list[pd.DataFrame], scopes: pd.DataFrame) -> Violation | None:
+    (rows,) = found
+    starts = np.searchsorted(seqs_of(rows), scopes.begin.to_numpy(np.int64))
+    stops = np.searchsorted(seqs_of(rows), scopes.end.to_numpy(np.int64))
+    wrong = np.flatnonzero(stops - starts != n)
+    if not len(wrong):
+        return None
+    scope = int(wrong[0])
+    within = rows.iloc[starts[scope] : stops[scope]]
+    in_all = plural(len(scopes), scopes.unit.iloc[0])
+    lines = [f"it occurred {plural(len(within), 'time')}. The count is wrong in {len(wrong):,} of {in_all}."]
+    if within.empty:
+        return Violation(scope, lines, int(scopes.begin.iloc[scope]))
+    text, row = _where_found(within, n)
+    return Violation(scope, lines + text, int(row.seq))
+
+
+def _where_found(rows: pd.DataFrame, n: int) -> tuple[list[str], pd.Series]:
+    """Sentences that say where the rows are, and the row at which their count went wrong."""
     lines = []
     by_epoch = rows.groupby(["engine", "epoch"]).size()
-    if len(by_epoch):
+    if len(by_epoch) > 1:
         counts = [f"{times} in epoch {epoch} of {engine}" for (engine, epoch), times in by_epoch.items()]
         lines.append(f"By epoch: {listing(counts, 6)}.")
-    which, row = ("first one too many", rows.iloc[expected]) if len(rows) > expected else ("last one", rows.iloc[-1])
-    lines.append(f"The {which} was at {place(row)}.")
-    return lines + rows_around(matcher.process(row.process), row.seq, [selector.table])
+    which = "first one too many" if len(rows) > n else "last one"
+    row = rows.iloc[min(n, len(rows) - 1)]
+    return [*lines, f"The {which} was at {place(row)}."], row

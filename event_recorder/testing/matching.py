@@ -1,8 +1,11 @@
 """Finding a selector's rows, and refusing one that could only ever match nothing."""
 
+import math
 import os
+import re
 import socket
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -12,10 +15,12 @@ import pyarrow.compute as pc
 from event_recorder import identity
 from event_recorder.analysis.reduce import totals
 from event_recorder.analysis.timing import engine_names
+from event_recorder.masking import MASK
 from event_recorder.schema import BUILTIN_EVENTS, ENGINE_KEYS, TABLES, Channel, channel_names
 from event_recorder.storage.reader import Reader
-from event_recorder.testing.selectors import Numbers, Selector, event
-from event_recorder.text import nearest
+from event_recorder.testing.explain import attachments, failure
+from event_recorder.testing.selectors import Numbers, Selector, Value, event
+from event_recorder.text import listing, nearest, plural
 
 __tracebackhide__ = True
 
@@ -26,6 +31,10 @@ _SUBJECTS = {
     "scheduler_step": ("scheduler", identity.scheduler_ids, "schedulers"),
 }
 _REQUESTS = ("should_terminate", "should_terminate_single_epoch", "should_interrupt")
+#: A summary of text that was shortened, or that is a sample and so has only its length.
+_NOT_WHOLE = re.compile(r"""['"].*\.\.\.|str\[\d+\]""")
+#: Relative. It lets `to=0.01` match a float32, and `0.1 * 0.1`.
+_TOLERANCE = 1e-6
 _LARGEST = int(np.iinfo(np.int64).max)
 
 
@@ -81,13 +90,20 @@ class Matcher:
             return chosen & (pc.field("event") == selector.name)
         return chosen if selector.subject is None else chosen & self._subject_filter(selector)
 
-    def handlers_in(self, selectors: Iterable[Selector]) -> pc.Expression:
-        """A filter for the handlers that these selectors are about, and their namesakes."""
-        chosen = pc.scalar(False)
+    def background(self, reader: Reader, selectors: Iterable[Selector]) -> list[str]:
+        """The end of a failure's text: near misses, where the handlers were attached, and gaps in the recording."""
+        lines = []
+        handlers = pc.scalar(False)
         for selector in selectors:
             if selector.function == "handler":
-                chosen |= self._subject_filter(selector) | (pc.field("handler") == selector.name)
-        return chosen
+                own = self._subject_filter(selector) | (pc.field("handler") == selector.name)  # with its namesakes
+                handlers |= own
+                statuses = reader.table("handlers", ["status"], own & (pc.field("status") != "ran")).status
+                for status, times in statuses.value_counts().items():
+                    lines.append(f"{selector.name} has the status {status!r} in {plural(times, 'call')}.")
+            elif selector.to is not None and (values := self._values_of(reader, selector)):
+                lines.append(f"{selector.name} changed to {listing(values, 8)}.")
+        return [*lines, *attachments(reader, handlers), *reader.gaps()]
 
     @staticmethod
     def rows(reader: Reader, selector: Selector, chosen: pc.Expression) -> pd.DataFrame:
@@ -102,13 +118,21 @@ class Matcher:
 
     def _require_event(self, name: str) -> None:
         if name not in BUILTIN_EVENTS:
-            fired, attached = self._distinct("events", "event"), self._distinct("registrations", "event")
+            fired = self._distinct("events", "event")
+            attached = self._distinct("registrations", "event")
             _require_known("event", name, {*BUILTIN_EVENTS, *fired.event, *attached.event})
 
     def _subject_filter(self, selector: Selector) -> pc.Expression:
-        column, numbering, listing = _SUBJECTS[selector.function]
-        known = pd.concat([self._distinct(table, column, f"{column}_id") for table in (listing, selector.table)])
-        names, name = set(known[column]), selector.name or ""
+        column, numbering, register = _SUBJECTS[selector.function]
+        known = pd.concat([self._distinct(table, column, f"{column}_id") for table in (register, selector.table)])
+        names = set(known[column])
+        name = selector.name or ""
+        if isinstance(selector.subject, type):
+            # By name, as the instances may be gone, or in another process.
+            family = _family_of(selector.subject)
+            members = sorted(other for other in names if other.partition(".")[0] in family)
+            if members:
+                return pc.field(column).isin(members)
         subject_is_object = not isinstance(selector.subject, str)
         # Such as `Accuracy.completed`, for an `Accuracy`.
         methods = sorted(other for other in names if subject_is_object and other.startswith(f"{name}."))
@@ -136,7 +160,34 @@ class Matcher:
         for counter, numbers in selector.columns:
             assert isinstance(numbers, Numbers)
             chosen &= (own & is_among(counter, numbers)) | (~own & is_among(f"root_{counter}", numbers))
-        return chosen
+        if selector.to is None:
+            return chosen
+        for text in self._values_of(self.reader, selector):
+            if MASK in text or _NOT_WHOLE.fullmatch(text):
+                raise failure(f"{selector!r} cannot be told: a value of {selector.name} was recorded only as {text}.")
+        return chosen & _has_value(selector.to)
+
+    def _values_of(self, reader: Reader, selector: Selector) -> list[str]:
+        chosen = self._state_filter(replace(selector, to=None))
+        return list(reader.table("state_changes", ["after_text"], chosen).after_text.dropna().unique())
+
+
+def _family_of(kind: type) -> set[str]:
+    """The names of a class and of its subclasses."""
+    return {kind.__name__}.union(*map(_family_of, type.__subclasses__(kind)))
+
+
+def _has_value(value: Value) -> pc.Expression:
+    """The text is recorded for every value, and the number also for a tensor or a NumPy scalar."""
+    has_text = pc.field("after_text") == value.text
+    number = pc.field("after_number")
+    if value.number is None:
+        return has_text
+    if math.isnan(value.number):
+        return number.is_nan()
+    if isinstance(value.number, float) and math.isfinite(value.number):
+        return pc.abs(number - value.number) <= _TOLERANCE * abs(value.number)
+    return has_text | (number == float(value.number))
 
 
 def is_among(column: str, numbers: Numbers) -> pc.Expression:

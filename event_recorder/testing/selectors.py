@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import SupportsIndex, TypeAlias
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, SupportsIndex, TypeAlias
 
 from event_recorder.errors import SettingError
 from event_recorder.identity import callable_name
@@ -55,6 +56,30 @@ class Numbers:
         return ",".join(map(text, self.ranges))
 
 
+@dataclass(frozen=True)
+class Value:
+    """A value of a state key, in the two forms that a recording has."""
+
+    text: str
+    number: float | None = None
+
+    @classmethod
+    def parse(cls, given: Any) -> "Value":
+        if isinstance(given, Enum):
+            if not isinstance(given, str):
+                return cls(given.name)
+            given = given.value
+        if getattr(given, "ndim", None) == 0:
+            given = given.item()
+        if isinstance(given, int | float):
+            return cls(repr(given), given)
+        if given is None or isinstance(given, str):
+            return cls(repr(given))
+        raise SettingError(
+            f"to must be a number, a boolean, text, an enum member or None, not a {type(given).__name__}"
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Selector:
     function: str
@@ -64,6 +89,8 @@ class Selector:
     engine: object = None
     #: Columns and the values that they must have.
     columns: tuple[tuple[str, object], ...] = ()
+    #: The new value of a state key, if that matters.
+    to: Value | None = None
 
     @property
     def name(self) -> str | None:
@@ -73,8 +100,12 @@ class Selector:
 
     def __repr__(self) -> str:
         terms = [self.name] if self.name else []
-        if self.engine is not None:
-            terms.append(f"engine={self.engine if isinstance(self.engine, str) else f'<{type(self.engine).__name__}>'}")
+        if self.to is not None:
+            terms.append(f"to={self.to.text}")
+        if isinstance(self.engine, str):
+            terms.append(f"engine={self.engine}")
+        elif self.engine is not None:
+            terms.append(f"engine=<{type(self.engine).__name__}>")
         terms += [f"{name}={value}" for name, value in self.columns if _DEFAULTS.get(name) != value]
         return f"{self.function}({', '.join(terms)})"
 
@@ -114,8 +145,10 @@ def handler(
 ) -> Selector:
     """Calls of a function, of a callable object, of what an object's `attach` added, or of all that have this name.
 
-    `status=None` matches any status.
+    A class stands for its instances and their methods, with those of its subclasses. `status=None` matches any status.
     """
+    if isinstance(function, type) and hasattr(function, "attach_output_handler"):
+        raise SettingError(f"a {function.__name__} works through handlers of other classes; give the object itself")
     if not (isinstance(function, str) or callable(function) or hasattr(type(function), "attach")):
         raise SettingError(f"{function!r} is not a handler, the name of one, or an object with an attach method")
     on = None if event is None else event_name(event)
@@ -152,7 +185,7 @@ def optimizer_step(
     iteration: Counts = None,
     skipped: bool | None = False,
 ) -> Selector:
-    """Steps of any optimizer, of one, or of a class by name; each counts once, however many groups it has."""
+    """Steps of any optimizer, of one, or of a class; each counts once, however many groups it has."""
     return _select(
         "optimizer_step", "optimizer_steps", optimizer, engine, epoch=epoch, iteration=iteration, skipped=skipped
     )
@@ -161,17 +194,20 @@ def optimizer_step(
 def scheduler_step(
     scheduler: object = None, *, engine: object = None, epoch: Counts = None, iteration: Counts = None
 ) -> Selector:
-    """Calls of any scheduler, of one, or of a class by name."""
+    """Calls of any scheduler, of one, or of a class."""
     return _select("scheduler_step", "scheduler_steps", scheduler, engine, epoch=epoch, iteration=iteration)
 
 
-def state_change(key: str, *, engine: object = None, epoch: Counts = None, iteration: Counts = None) -> Selector:
+def state_change(
+    key: str, *, to: object = ..., engine: object = None, epoch: Counts = None, iteration: Counts = None
+) -> Selector:
     """A handler or step gave a new value to a key, such as `best`, `metrics.accuracy` or `should_terminate`.
 
-    `engine` is the one whose state it is. Where another engine's handler made the change, `epoch` and `iteration`
-    are the outermost engine's.
+    `to` is the new value; a float matches to one part in a million. `engine` is the one whose state it is. Where
+    another engine's handler made the change, `epoch` and `iteration` are the outermost engine's.
     """
     if not isinstance(key, str) or not key.strip():
         raise SettingError(f"{key!r} is not a state key, such as metrics.accuracy")
     key = key.strip().removeprefix("state.")
-    return _select("state_change", "state_changes", key, engine, epoch=epoch, iteration=iteration)
+    selector = _select("state_change", "state_changes", key, engine, epoch=epoch, iteration=iteration)
+    return selector if to is ... else replace(selector, to=Value.parse(to))

@@ -1,14 +1,17 @@
+import enum
+import math
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ignite.engine import Engine, Events
-from ignite.handlers import EarlyStopping, Timer
-from ignite.metrics import Accuracy
+from ignite.handlers import Checkpoint, EarlyStopping, ModelCheckpoint, Timer
+from ignite.metrics import Accuracy, Metric, Precision
 
 import event_recorder as er
-from event_recorder.testing import handler, state_change, step
+from event_recorder.testing import handler, optimizer_step, state_change, step
 from tests.support import ProgressBar, idle, recorded
 
 
@@ -59,6 +62,87 @@ def test_an_attached_object_stands_for_its_own_handlers(recording, capsys):
         recording.assert_order(handler(other, event=last), handler(accuracy, event=last))
     with pytest.raises(AssertionError, match="This Accuracy is not in the recording, though another"):
         recording.assert_never(handler(unused))
+
+
+def test_a_class_stands_for_all_its_instances_even_when_they_are_gone(tmp_path):
+    def program():
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        engine = Engine(lambda engine, batch: optimizer.step() or (torch.eye(2), torch.arange(2)))
+        for name, metric in {"first": Accuracy(), "second": Accuracy(), "precision": Precision()}.items():
+            metric.attach(engine, name)
+        engine.add_event_handler(Events.COMPLETED, Checkpoint({"model": model}, tmp_path / "a"))
+        engine.add_event_handler(Events.COMPLETED, ModelCheckpoint(tmp_path / "b"), {"model": model})
+        engine.run(range(3))
+
+    recording = recorded(program)
+    recording.assert_count(handler(Checkpoint), 2)
+    recording.assert_count(handler(ModelCheckpoint), 1)
+    recording.assert_count(handler(Accuracy, event=Events.ITERATION_COMPLETED), 2, each="iteration")
+    recording.assert_count(handler(Metric, event=Events.EPOCH_COMPLETED), 3)
+    recording.assert_count(optimizer_step(torch.optim.Optimizer), 3)
+    with pytest.raises(AssertionError, match=r"(?s)came before.*ModelCheckpoint: attached at"):
+        recording.assert_order(handler(Checkpoint), handler(Metric))
+    with pytest.raises(AssertionError, match="no handler called 'EarlyStopping'"):
+        recording.assert_never(handler(EarlyStopping))
+    with pytest.raises(er.SettingError, match="give the object itself"):
+        handler(ProgressBar)
+
+
+Phase = enum.Enum("Phase", "WARMUP DECAY")
+Split = enum.Enum("Split", {"TRAIN": "train", "TEST": "test"}, type=str)
+#: A value that the state is given, a value that equals it, and a value that does not.
+VALUES = {
+    "flag": (True, True, False),
+    "numpy_flag": (np.True_, True, False),
+    "count": (10**7, np.int64(10**7), 10**7 + 1),
+    "rate": (0.1 * 0.1, 0.01, 0.0100001),
+    "score": (torch.tensor(0.1), 0.1, 0),
+    "zero": (0, 0.0, 1e-30),
+    "best": (math.inf, math.inf, -math.inf),
+    "loss": (torch.tensor(math.nan), math.nan, math.inf),
+    "stage": ("it's 1", "it's 1", "it's"),
+    "digit": ("1", "1", 1),
+    "nothing": (None, None, "None"),
+    "phase": (Phase.WARMUP, Phase.WARMUP, Phase.DECAY),
+    "split": (Split.TRAIN, Split.TRAIN, "test"),
+}
+SUMMARISED = {"api_key": "hunter2", "note": "long " * 50, "output": "a sample"}
+
+
+@pytest.fixture(scope="module")
+def values_set():
+    def program():
+        engine = Engine(idle)
+        values = {key: given for key, (given, _, _) in VALUES.items()} | SUMMARISED
+        engine.add_event_handler(Events.COMPLETED, lambda: vars(engine.state).update(values))
+        engine.run([0])
+
+    return recorded(program)
+
+
+@pytest.mark.parametrize("key", VALUES)
+def test_a_change_to_a_value(values_set, key):
+    _, equal, other = VALUES[key]
+    values_set.assert_count(state_change(key, to=equal), 1)
+    values_set.assert_never(state_change(key, to=other))
+
+
+def test_a_change_to_another_value_fails_with_the_values_that_were_taken(values_set):
+    with pytest.raises(AssertionError, match=r"state_change\(phase, to=DECAY\) 1 time.*\nphase changed to WARMUP\."):
+        values_set.assert_count(state_change("phase", to=Phase.DECAY), 1)
+
+
+@pytest.mark.parametrize("key", SUMMARISED)
+def test_a_value_that_was_not_recorded_whole_proves_nothing(values_set, key):
+    with pytest.raises(AssertionError, match="was recorded only as"):
+        values_set.assert_never(state_change(key, to=SUMMARISED[key]))
+
+
+@pytest.mark.parametrize("value", [[1], torch.ones(2), object()], ids=["list", "tensor", "object"])
+def test_a_value_that_cannot_be_compared_is_refused(value):
+    with pytest.raises(er.SettingError, match="to must be a number"):
+        state_change("best", to=value)
 
 
 def test_state_changes(recording):
