@@ -18,6 +18,8 @@ FLAGS = ["/std:c11"] if os.name == "nt" else ["-O3", "-g0", "-fopenmp-simd", "-f
 
 def compile_kernel(folder, flags=()):
     """The library's path in `folder`, or None if it could not be built."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):  # the kernel relies on the GIL
+        return None
     extension = Extension(
         "_kernel",
         [str(SOURCE)],
@@ -44,15 +46,24 @@ def build_in_place():
     return library is not None
 
 
+def platform_tag():
+    platform = sysconfig.get_platform()
+    if platform.startswith("macosx-"):
+        _, version, processor = platform.split("-")
+        major = int(version.partition(".")[0])
+        if major >= 11:  # installers know no minor versions from then on
+            platform = f"macosx-{major}.0-{processor}"
+    return platform.replace("-", "_").replace(".", "_")
+
+
 class KernelHook(BuildHookInterface):
     def initialize(self, version, build_data):
         self.folder = tempfile.TemporaryDirectory()
         if version == "editable":
             build_in_place()
         elif (library := compile_kernel(self.folder.name)) is not None:
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
             build_data["force_include"][str(library)] = (PACKAGE / library.name).as_posix()
-            build_data.update(pure_python=False, tag=f"cp310-abi3-{platform}")
+            build_data.update(pure_python=False, tag=f"cp310-abi3-{platform_tag()}")
 
     def finalize(self, version, build_data, artifact_path):
         self.folder.cleanup()

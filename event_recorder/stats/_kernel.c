@@ -5,7 +5,6 @@
  * stable ABI alone. It asks a tensor through its public methods, and an array through NumPy's array interface.
  */
 #define Py_LIMITED_API 0x030A0000
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <math.h>
 #include <stdbool.h>
@@ -562,15 +561,16 @@ static bool write_row(PyObject *item, const Request *request, const char *column
 
 static PyObject *summarise(PyObject *module, PyObject *arguments) {
     (void)module;
-    PyObject *items, *matrix;
-    const char *columns;
-    Py_ssize_t width;
+    PyObject *items, *column_bytes, *matrix;
     Request request;
-    if (!PyArg_ParseTuple(arguments, "Oy#Y(O!OOO!)", &items, &columns, &width, &matrix, &PyFrozenSet_Type,
+    /* No `#` format: built with the headers of Python 3.13 or later, one fails on 3.12 and earlier. */
+    if (!PyArg_ParseTuple(arguments, "OSY(O!OOO!)", &items, &column_bytes, &matrix, &PyFrozenSet_Type,
                           &request.array_types, &request.tensor_type, &request.parameter_type, &PyDict_Type,
                           &request.dtypes)) {
         return NULL;
     }
+    const char *columns = PyBytes_AsString(column_bytes);
+    const Py_ssize_t width = PyBytes_Size(column_bytes);
     request.with_fingerprint = memchr(columns, FINGERPRINT, width) != NULL;
     const Py_ssize_t count = PySequence_Size(items), row_bytes = width * sizeof(double);
     if (count < 0) return NULL;

@@ -1,6 +1,8 @@
 """The kernel comes with every kind of install, and an install without a compiler works too."""
 
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -8,6 +10,10 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from packaging.tags import mac_platforms
+
+import hatch_build
+from event_recorder.stats import kernel
 
 ROOT = Path(__file__).parents[2]
 
@@ -54,3 +60,32 @@ def test_one_wheel_serves_every_python(tmp_path, source, program):
 
 def test_an_install_without_a_compiler_falls_back_on_numpy(tmp_path, source):
     assert "NumPy" in installed_version(tmp_path, source, CC=str(tmp_path / "no-compiler"))
+
+
+def test_the_kernel_has_no_argument_format_that_depends_on_the_headers():
+    """Python 3.10 to 3.12 refuse a `#` format from a library that was built with the headers of 3.13 or later."""
+    source = hatch_build.SOURCE.read_text()
+    formats = re.findall(r'(?:PyArg_Parse|Py_BuildValue|PyObject_Call(?:Function|Method)\b)[^;"]*"(.*?)"', source)
+    assert formats
+    assert "#" not in "".join(formats)
+
+
+@pytest.mark.parametrize(
+    ("platform", "macos", "processor"),
+    [
+        ("macosx-15.6-arm64", (15, 6), "arm64"),
+        ("macosx-14-arm64", (14, 2), "arm64"),
+        ("macosx-10.13-universal2", (13, 0), "x86_64"),
+    ],
+)
+def test_a_wheel_that_is_built_on_macos_can_be_installed_there(monkeypatch, platform, macos, processor):
+    monkeypatch.setattr(sysconfig, "get_platform", lambda: platform)
+    assert hatch_build.platform_tag() in mac_platforms(macos, processor)
+
+
+def test_a_free_threaded_python_neither_builds_nor_loads_the_kernel(monkeypatch, tmp_path):
+    monkeypatch.setitem(sysconfig.get_config_vars(), "Py_GIL_DISABLED", 1)
+    assert hatch_build.compile_kernel(tmp_path) is None
+    module = runpy.run_path(kernel.__file__)
+    assert "summarise" not in module
+    assert module["backend"]() == "NumPy"
