@@ -1,25 +1,43 @@
-PYTHON ?= python3
 VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
+ifeq ($(OS),Windows_NT)
+PYTHON ?= python
+BIN := $(VENV)/Scripts
+else
+PYTHON ?= python3
 BIN := $(VENV)/bin
+endif
 READY := $(VENV)/.installed
+DEMO_READY := $(VENV)/.installed-demo
+NEWEST_PYTHON := .cache/newest-python
 
-.PHONY: finetune ecosystem demo test oldest lint docs benchmark sanitize kills windows signals upstream faults
+.PHONY: finetune ecosystem demo test oldest newest lint docs benchmark sanitize kills windows signals upstream faults
 
-$(READY): pyproject.toml $(CONSTRAINTS) hatch_build.py event_recorder/stats/_kernel.c
+# With --prefer-binary, a system that the latest release has no wheel for gets the last release that has one.
+$(READY): EXTRA = dev
+$(DEMO_READY): EXTRA = demo
+$(READY) $(DEMO_READY): pyproject.toml $(CONSTRAINTS) hatch_build.py event_recorder/stats/_kernel.c
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint $(CONSTRAINTS) --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --prefer-binary $(UPGRADE) $(CONSTRAINTS:%=--constraint %) --editable ".[$(EXTRA)]"
 	touch $@
 
-demo: $(READY)  ## Record the example and show the recording
+demo: $(DEMO_READY)  ## Record the example and show the recording
 	IGNITE_DEV_DEBUG=1 $(BIN)/python analysis/examples/train.py
 	$(BIN)/event-recorder show
 
-test: $(READY)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+test: $(READY)  ## OPTIONS go to pytest, here and in oldest, newest and windows
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(OPTIONS)
 
-oldest:  ## The tests with the oldest versions that pyproject.toml allows. PYTHON is a Python 3.10
-	$(MAKE) test VENV=.cache/oldest CONSTRAINTS=tests/oldest.txt
+oldest: PYTHON = python3.10
+oldest:  ## The tests with the oldest Python and libraries that pyproject.toml allows
+	$(MAKE) test PYTHON=$(PYTHON) VENV=.cache/oldest CONSTRAINTS=tests/oldest.txt
+
+newest: $(NEWEST_PYTHON)  ## The tests with the newest Python on conda-forge and libraries on PyPI. Needs micromamba
+	$(MAKE) --always-make test PYTHON=$</bin/python VENV=.cache/newest CONSTRAINTS= \
+		UPGRADE="--upgrade --upgrade-strategy eager"
+
+$(NEWEST_PYTHON):
+	micromamba create --yes --quiet --channel conda-forge --prefix $(abspath $@) python
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -43,7 +61,7 @@ signals: $(READY)  ## Interrupt training with 1,000 signals from a real timer
 	$(BIN)/pytest tests/probes/test_interruptions.py --signals timer
 
 windows: $(READY)  ## The storage and engine tests on Windows Python. Needs wine and micromamba
-	$(BIN)/python tests/windows/run.py
+	$(BIN)/python tests/windows/run.py $(OPTIONS)
 
 upstream: $(READY)  ## Ignite's own tests and examples and a MONAI trainer, recorded and not
 	$(BIN)/python tests/upstream/run.py
