@@ -14,7 +14,10 @@ from event_recorder.checks import Findings, Rule, run_checks
 from event_recorder.checks.config import Thresholds
 from event_recorder.compare.diff import Difference, diff
 from event_recorder.errors import RecordingError, RecordingWarning, SettingError
-from event_recorder.reports import display, overview
+from event_recorder.reports import overview
+from event_recorder.reports.display import Page, PlainText
+from event_recorder.reports.html import render_report
+from event_recorder.reports.trace import chosen_handlers, trace
 from event_recorder.schema import TABLES
 from event_recorder.settings import TagValue, environment
 from event_recorder.storage.manifest import Manifest
@@ -108,9 +111,9 @@ class Recording:
 
     # Views, which a notebook displays in place
 
-    def show(self) -> display.PlainText:
+    def show(self) -> PlainText:
         """The text of `event-recorder show`."""
-        return display.show(self.reader)
+        return PlainText("\n".join(overview.describe(*overview.summarise(self.reader))))
 
     def trace(
         self,
@@ -120,13 +123,17 @@ class Recording:
         handler: str | None = None,
         iterations: str | int | None = None,
         all: bool = False,
-    ) -> display.PlainText:
+    ) -> PlainText:
         """The text of `event-recorder trace`, with its options."""
-        return display.trace(self.reader, engine=engine, event=event, handler=handler, iterations=iterations, all=all)
+        only = chosen_handlers(engine, event, handler, iterations)
+        return PlainText("\n".join(trace(self.reader, fold=not all, only=only)))
 
-    def report(self, path: AnyPath | None = None) -> display.Page:
+    def report(self, path: AnyPath | None = None) -> Page:
         """The page of `event-recorder report`, also written to `path` if one is given."""
-        return display.report(self.reader, path)
+        page = Page(render_report(self.reader))
+        if path is not None:
+            page.save(path)
+        return page
 
     # Assertions
 

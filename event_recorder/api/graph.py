@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from event_recorder.analysis.workflow import STEP, Node
 from event_recorder.identity import callable_name, engine_ids
 from event_recorder.recording import Recording
 from event_recorder.reports.dot import WorkflowGraph, graph_of
 from event_recorder.schema import event_name
+from event_recorder.views.workflow import STEP, Node
 
 
 def graph(source: Any) -> WorkflowGraph:

@@ -8,6 +8,7 @@ from event_recorder.checks.registry import Rule
 from event_recorder.schema import Channel, channel_names
 from event_recorder.storage.reader import Reader
 from event_recorder.text import listing
+from event_recorder.views.runs import blind_spots
 
 
 def note(subject: str, message: str, hint: str) -> Finding:
@@ -55,7 +56,7 @@ def of_recording(reader: Reader, processes: Sequence[Evidence]) -> Iterator[Find
     if every > 1:
         message = f"The run was sampled: batches, outputs and gradients were checked in one iteration of {every}."
         yield note("sampling", message, "Record without IGNITE_DEV_DEBUG_EVERY.")
-    for spot in (row for process in processes for row in process.rows("blind_spots")):
+    for spot in (row for process in processes for row in blind_spots(process)):
         spots.setdefault(spot.what, spot.reason)
     for what, reason in spots.items():
         yield note(what, f"Not all of this could be looked at: {reason.rstrip('.')}.", "")

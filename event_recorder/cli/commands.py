@@ -8,11 +8,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TypeVar
 
-from event_recorder.analysis.comparison import Entry, entry_of
 from event_recorder.checks import explain
 from event_recorder.cli.output import print_json, print_lines, with_progress
 from event_recorder.cli.parser import RUNS_CHECKED_BY_LIST
 from event_recorder.cli.verdict import Gate
+from event_recorder.compare.sweep import Entry, entry_of
 from event_recorder.errors import RecorderError, RecordingError, SettingError
 from event_recorder.recording import Recording, load
 from event_recorder.reports import overview, runs
@@ -76,9 +76,8 @@ def run_list(args: Namespace) -> None:
         check = path in newest and _is_short(recording) if args.check is None else args.check
         entry = entry_of(recording, path.name, check=check)
         if entry.error is None:
-            return entry, overview.headline(recording.reader, entry.result.outcome)
-        unread = {"started": "", "outcome": "unreadable", "processes": 0, "command": str(entry.error)}
-        return entry, {"path": str(path), **unread}
+            return entry, overview.headline(recording.reader)
+        return entry, {"path": str(path), "started": "", "processes": 0, "command": str(entry.error)}
 
     entries, headlines = zip(*map(read, with_progress(paths, "reading", "run", delay=_PATIENCE_S)), strict=True)
     errors = [entry.error for entry in entries if entry.error is not None]

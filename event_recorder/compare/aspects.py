@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow.compute as pc
 
-from event_recorder.analysis.reduce import totals
 from event_recorder.schema import TABLES, Compared, Table, channel_names
-from event_recorder.storage.reader import Reader
+from event_recorder.views.tables import Tables
 
 #: Names under which scripts keep clock readings, which differ between any two runs.
 CLOCK_NAMES = re.compile(
@@ -63,8 +63,8 @@ def aspects() -> list[Aspect]:
     return sorted(found, key=lambda aspect: aspect.compared.order)
 
 
-def clock_readings(reader: Reader, aspect: Aspect, chosen: pc.Expression) -> dict[str, float]:
+def clock_readings(tables: Tables, aspect: Aspect, chosen: pc.Expression) -> dict[str, float]:
     """The sum of each, which is enough to tell whether two runs had the same."""
     name, number = ("path", "mean") if aspect.what == "output" else ("key", "after_number")
-    sums = totals(reader, aspect.table.name, [name], {"sum": (number, "sum")}, chosen & aspect.rows & aspect.clocks)
-    return dict(zip(sums[name], sums["sum"].fillna(0), strict=True))
+    sums = tables.totals(aspect.table.name, [name], chosen & aspect.rows & aspect.clocks, sum=(number, "sum"))
+    return {getattr(row, name): np.nan_to_num(row.sum or 0) for row in sums}

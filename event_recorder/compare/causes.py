@@ -1,15 +1,20 @@
 """Why two runs part: what already differed by then, without what merely follows from it."""
 
+import math
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from event_recorder.analysis.results import LARGEST_GIVEN_SEED
+import pyarrow.compute as pc
+
+from event_recorder.compare.repository import Checkout, differing_files
 from event_recorder.schema import Row
-from event_recorder.storage.reader import Reader
 from event_recorder.text import listing, shorten
+from event_recorder.views.settings import Facts, Subject, facts
+from event_recorder.views.tables import Tables
 
 Kind = Literal["weights", "rng", "optimizer", "scheduler", "code", "command", "environment"]
 
@@ -23,10 +28,10 @@ class Cause:
         return f"{self.kind}: {self.message}"
 
 
-def find_causes(a: Reader, b: Reader, rows: Sequence[Mapping[str, Any] | None]) -> list[Cause]:
+def find_causes(a: Tables, b: Tables, rows: Sequence[Mapping[str, Any] | None]) -> list[Cause]:
     """`a` and `b` are one process each. `rows` are their first that differ, or None for a run with nothing more."""
     iteration = next((row["root_iteration"] for row in rows if row is not None), None)
-    first, second = (_Side(reader, row, iteration) for reader, row in zip((a, b), rows, strict=True))
+    first, second = (_Side(tables, row, iteration) for tables, row in zip((a, b), rows, strict=True))
     return _Comparison(first, second).causes()
 
 
@@ -34,7 +39,7 @@ def find_causes(a: Reader, b: Reader, rows: Sequence[Mapping[str, Any] | None]) 
 class _Side:
     """One run, up to the point where it parts from the other."""
 
-    reader: Reader
+    tables: Tables
     parting: Mapping[str, Any] | None
     iteration: int | None
 
@@ -48,7 +53,7 @@ class _Side:
         """By kind, subject, engine, iteration and repetition, all of which another run of the script would share."""
         found: dict[tuple[Any, ...], Row] = {}
         repeats: dict[tuple[Any, ...], int] = {}
-        for row in self.reader.arrow("snapshots", filters=[("moment", "!=", "run_start")]).to_pylist():
+        for row in self.tables.arrow("snapshots", moment=["epoch_start", "run_end"]).to_pylist():
             # The end of a run that is cut short is the start of an epoch in one that goes on.
             place = (row["kind"], row["subject"], row["engine"], row["root_iteration"])
             repeats[place] = repeats.get(place, -1) + 1
@@ -56,20 +61,14 @@ class _Side:
         return found
 
     @cached_property
-    def facts(self) -> dict[tuple[str, str, int], dict[str, Row]]:
-        """The rows of `context` in force, by kind, subject, and which of the subjects of that class it is."""
-        found: dict[tuple[str, str, int], dict[str, Row]] = {}
-        numbers: dict[tuple[str, str], list[int | None]] = {}
-        rows = [row for row in self.reader.arrow("context").to_pylist() if self.is_before(row)]
-        for row in rows:
-            ids = numbers.setdefault((row["kind"], row["subject"]), [])
-            ids += [] if row["subject_id"] in ids else [row["subject_id"]]
-            found.setdefault((row["kind"], row["subject"], ids.index(row["subject_id"])), {})[row["name"]] = row
-        return found
-
-    def value(self, kind: str, subject: str, name: str) -> str | None:
-        value: str | None = self.facts.get((kind, subject, 0), {}).get(name, {}).get("value")
-        return value
+    def facts(self) -> Facts:
+        """Those in force at the parting."""
+        if self.parting is not None:
+            return facts(self.tables, self.parting["seq"])
+        later = self.iteration is not None and self.tables.first(
+            "events", [], pc.field("root_iteration") > self.iteration
+        )
+        return facts(self.tables, later.seq if later else math.inf)
 
 
 @dataclass
@@ -79,34 +78,44 @@ class _Comparison:
 
     def causes(self) -> list[Cause]:
         found = [*self._command(), *self._versions()]
-        if all(side.reader.could_have("context") for side in (self.a, self.b)):
+        if all(side.tables.has("context") for side in (self.a, self.b)):
             settings = self._settings()
             found = [*self._state(settings), *settings, *self._code(), *found, *self._switches()]
         return list(dict.fromkeys(found))
 
     # Code, command and environment
 
-    def _changes(self, kind: str, subject: str, number: int = 0) -> dict[str, tuple[Any, Any]]:
-        ours, theirs = (side.facts.get((kind, subject, number), {}) for side in (self.a, self.b))
-        values = {name: (ours.get(name, {}).get("value"), theirs.get(name, {}).get("value")) for name in ours | theirs}
-        return {name: pair for name, pair in values.items() if pair[0] != pair[1]}
+    def _changes(self, subject: Subject) -> dict[str, tuple[Any, Any]]:
+        ours, theirs = (side.facts.get(subject, {}) for side in (self.a, self.b))
+        return {
+            name: (ours.get(name), theirs.get(name)) for name in ours | theirs if ours.get(name) != theirs.get(name)
+        }
 
     def _code(self) -> Iterator[Cause]:
-        """A commit is no cause by itself, as it may have changed none of the files that ran."""
-        changed = ["the script" if name == "__main__" else name for name in self._changes("code", "source")]
-        if changed:
-            before, after = (_revision(side) for side in (self.a, self.b))
-            revisions = f" (git {before} -> {after})" if before and after and before != after else ""
-            yield Cause("code", f"the source of {listing(changed, 5)} differs{revisions}")
+        if modules := [
+            "the script" if name == "__main__" else name for name in self._changes(Subject("code", "source"))
+        ]:
+            yield Cause("code", f"the source of {listing(modules, 5)} differs")
+        before, after = (Checkout.of(side.facts) for side in (self.a, self.b))
+        if before is None or after is None:
+            return
+        revisions = f"git {before}" if str(before) == str(after) else f"git {before} -> {after}"
+        files = differing_files(before, after)
+        if files is None:
+            yield Cause("code", f"the commits differ ({revisions}), and their files cannot be compared from here")
+        elif files:
+            # The Python files that ran have just been named, so configuration comes first.
+            files.sort(key=lambda path: path.endswith((".py", ".md", ".rst", ".ipynb")))
+            yield Cause("code", f"tracked files differ ({revisions}): {listing(files, 8)}")
 
     def _command(self) -> Iterator[Cause]:
-        ours, theirs = (side.reader.manifests[0].command[1:] for side in (self.a, self.b))
+        ours, theirs = (side.tables.manifest.command[1:] for side in (self.a, self.b))
         if ours != theirs:
             before, after = (shorten(shlex.join(words), 100) or "(none)" for words in (ours, theirs))
             yield Cause("command", f"arguments {before} -> {after}")
 
     def _versions(self) -> Iterator[Cause]:
-        ours, theirs = (side.reader.manifests[0] for side in (self.a, self.b))
+        ours, theirs = (side.tables.manifest for side in (self.a, self.b))
         for name in ours.versions.keys() & theirs.versions.keys():
             if ours.versions[name] != theirs.versions[name] and "recorder" not in name:
                 yield Cause("environment", f"{name} {ours.versions[name]} -> {theirs.versions[name]}")
@@ -114,7 +123,7 @@ class _Comparison:
             yield Cause("environment", f"number of ranks {ours.world_size} -> {theirs.world_size}")
 
     def _switches(self) -> Iterator[Cause]:
-        for name, (before, after) in self._changes("environment", "torch").items():
+        for name, (before, after) in self._changes(Subject("environment", "torch")).items():
             yield Cause("environment", f"{name} {before or 'unset'} -> {after or 'unset'}")
 
     # Optimizers and schedulers
@@ -125,20 +134,21 @@ class _Comparison:
         return [*self._settings_of("optimizer", without_scheduled=is_scheduled), *schedulers]
 
     def _settings_of(self, kind: Kind, *, without_scheduled: bool = False) -> Iterator[Cause]:
-        ours, theirs = ({key for key in side.facts if key[0] == kind} for side in (self.a, self.b))
-        classes = [listing(sorted(key[1] for key in keys)) or f"no {kind}" for keys in (ours, theirs)]
+        ours, theirs = ({key for key in side.facts if key.kind == kind} for side in (self.a, self.b))
+        classes = [listing(sorted(key.name for key in keys)) or f"no {kind}" for keys in (ours, theirs)]
         if classes[0] != classes[1]:
             yield Cause(kind, " -> ".join(classes))
         for key in sorted(ours & theirs):
-            changes = self._changes(*key)
+            changes = self._changes(key)
             for name, (before, after) in changes.items():
                 if not self._is_derived(key, name, changes, without_scheduled):
-                    yield Cause(kind, f"{key[1]} {name} {before} -> {after}")
+                    yield Cause(kind, f"{key.name} {name} {before} -> {after}")
 
-    def _is_derived(self, key: tuple[str, str, int], name: str, changes: Mapping[str, Any], scheduled: bool) -> bool:
-        """Whether a setting differs only because a scheduler has set it."""
-        if key[0] != "optimizer":
-            return False
+    def _is_derived(self, key: Subject, name: str, changes: Mapping[str, Any], scheduled: bool) -> bool:
+        """Whether a setting differs only because a scheduler has set it, or because it belongs to another class."""
+        if key.kind == "scheduler":
+            # A scheduler's finished phases have left their settings only in a run that went through them.
+            return None in changes[name] and not re.fullmatch(r"part\d+\.class", name)
         group, _, setting = name.rpartition(".")
         base = f"{group}.initial_lr".lstrip(".")
         if setting == "initial_lr":
@@ -212,8 +222,7 @@ class _Comparison:
         return name != "torch" and len(states) == 1 and self._seeds(name) == [None, None]
 
     def _seeds(self, name: str) -> list[str | None]:
-        seeds = [side.value("rng", name, "seed") for side in (self.a, self.b)]
-        return [None if name == "torch" and seed and int(seed) > LARGEST_GIVEN_SEED else seed for seed in seeds]
+        return [side.facts.get(Subject("rng", name), {}).get("seed") for side in (self.a, self.b)]
 
     def _seeds_differ(self, name: str) -> bool:
         before, after = self._seeds(name)
@@ -263,8 +272,3 @@ def _loading(ours: Row, theirs: Row) -> str:
     if bool(ours["loaded"]) != bool(theirs["loaded"]):
         return f": state was loaded into it in {'A' if ours['loaded'] else 'B'} only"
     return ": nothing was loaded into it" if ours["root_iteration"] and not ours["loaded"] else ""
-
-
-def _revision(side: _Side) -> str | None:
-    commit = side.value("code", "git", "commit")
-    return commit and commit[:8] + (" with changes" if side.value("code", "git", "dirty") == "True" else "")

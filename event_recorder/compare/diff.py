@@ -1,21 +1,22 @@
 """The first point where two runs part."""
 
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
-from event_recorder.analysis.calls import Call, call_times
-from event_recorder.analysis.reduce import totals
 from event_recorder.compare.aspects import Aspect, aspects, clock_readings
 from event_recorder.compare.causes import Cause, find_causes
-from event_recorder.compare.mismatch import Pair, Tolerance, first_mismatch
+from event_recorder.compare.mismatch import Pair, first_mismatch
+from event_recorder.compare.pairing import by_rank, iteration_span, their_times
+from event_recorder.compare.tolerances import Tolerance
 from event_recorder.errors import SettingError
 from event_recorder.schema import BUILTIN_EVENTS, Row
 from event_recorder.storage.reader import Reader
 from event_recorder.text import duration, listing, nearest, printable
+from event_recorder.views.tables import Tables, each_process
+from event_recorder.views.times import Call, call_times
 
 #: A change in time is shown if a call's changed by this factor, and if that adds up to a noticeable part of the run.
 _LEAST_FACTOR, _LEAST_SHARE, _LEAST_SECONDS = 1.25, 0.03, 0.05
@@ -78,7 +79,8 @@ def diff(
     ignored = _parse_ignore(ignore)
     if not (rtol >= 0 and atol >= 0):
         raise SettingError(f"tolerances cannot be negative, as in rtol={rtol}, atol={atol}")
-    left, right = _by_rank(a, ranks and ranks[0]), _by_rank(b, ranks and ranks[1])
+    left = _chosen_ranks(a, ranks and ranks[0])
+    right = _chosen_ranks(b, ranks and ranks[1])
     pairs = [(left[key], right[key]) for key in left if key in right]
     found = [_Comparison(*pair, Tolerance(rtol, atol), ignored).run() for pair in pairs]
     result = min(found, key=lambda each: (each.identical, each.iteration or 0), default=Difference())
@@ -103,22 +105,18 @@ def _parse_ignore(ignore: Collection[str]) -> set[str]:
     return names
 
 
-def _by_rank(reader: Reader, only: int | None) -> dict[tuple[int, int], Reader]:
-    """By rank, and then by turn: one launch may start several jobs. With `only`, that rank is called 0."""
-    found = {}
-    turns: Counter[int] = Counter()
-    for process in reader.each_process():
-        rank = process.manifests[0].global_rank
-        if only in (None, rank):
-            found[rank if only is None else 0, turns[rank]] = process
-            turns[rank] += 1
+def _chosen_ranks(reader: Reader, only: int | None) -> dict[tuple[int, int], Tables]:
+    """With `only`, that rank is called 0."""
+    found = by_rank(each_process(reader, keeps=False))
+    if only is not None:
+        found = {(0, turn): tables for (rank, turn), tables in found.items() if rank == only}
     if not found:
         raise SettingError(f"{reader.folder.path} has no rank {only}")
     return found
 
 
-def _describe_ranks(processes: dict[tuple[int, int], Reader]) -> str:
-    ranks = [str(process.manifests[0].global_rank) for process in processes.values()]
+def _describe_ranks(processes: dict[tuple[int, int], Tables]) -> str:
+    ranks = [str(tables.manifest.global_rank) for tables in processes.values()]
     return f"{len(ranks)} (rank {listing(ranks, 8)})"
 
 
@@ -130,10 +128,13 @@ class _Mismatch(NamedTuple):
 class _Comparison:
     """Of one process with another."""
 
-    def __init__(self, a: Reader, b: Reader, tolerance: Tolerance, ignored: set[str]) -> None:
-        self._a, self._b = self._both = a, b
-        self._tolerance, self._ignored = tolerance, ignored
-        self._across_ranks = a.manifests[0].global_rank != b.manifests[0].global_rank
+    def __init__(self, a: Tables, b: Tables, tolerance: Tolerance, ignored: set[str]) -> None:
+        self._a = a.reader
+        self._b = b.reader
+        self._both = a, b
+        self._tolerance = tolerance
+        self._ignored = ignored
+        self._across_ranks = a.manifest.global_rank != b.manifest.global_rank
         self._notes: list[str] = []
 
     def run(self) -> Difference:
@@ -141,26 +142,27 @@ class _Comparison:
         found = []
         for aspect in self._comparable_aspects():
             chosen = common & aspect.rows & self._shared_by_ranks(aspect) & self._without_clocks(aspect, common)
-            if rows := first_mismatch(*self._both, aspect.table.name, aspect.compared, chosen, self._tolerance):
+            if rows := first_mismatch(self._a, self._b, aspect.table.name, aspect.compared, chosen, self._tolerance):
                 found.append(_Mismatch(aspect, rows))
         if not found:
             return Difference(notes=self._notes)
         aspect, rows = _earliest(found)
         if self._across_ranks and aspect.what == "batch":
             self._notes.append("ranks are meant to see different batches; ignore batch to compare what they share")
-        rank, causes = self._a.manifests[0].global_rank, find_causes(*self._both, rows)
+        rank = self._a.manifests[0].global_rank
+        causes = find_causes(*self._both, rows)
         return Difference(False, rank, **_describe(aspect, rows), notes=self._notes, causes=causes)
 
     def _comparable_aspects(self) -> Iterator[Aspect]:
-        sampled_alike = len({reader.manifests[0].settings.get("every") for reader in self._both}) == 1
+        sampled_alike = len({tables.manifest.settings.get("every") for tables in self._both}) == 1
         for aspect in aspects():
             table = aspect.table
             if aspect.what in self._ignored or (self._across_ranks and table.name == "checkpoints"):  # one rank saves
                 continue
             if aspect.channel not in self._a.channels & self._b.channels:
-                reason = f"the {aspect.channel} channel is not in both"
-            elif not all(reader.could_have(table.name) for reader in self._both):
-                if not any(reader.row_count(table.name) for reader in self._both):
+                reason = f"the {aspect.channel} channel was not recorded in both runs"
+            elif not all(tables.has(table.name) for tables in self._both):
+                if not any(tables.count(table.name) for tables in self._both):
                     continue
                 reason = "an older release made one of the recordings"
             elif table.sampled and not sampled_alike:
@@ -174,12 +176,16 @@ class _Comparison:
 
     def _refined(self, aspect: Aspect) -> Aspect:
         """Without numbers that a recording is too old to have in full, or a hash where there is a tolerance."""
-        known = [n for n in aspect.compared.numbers if all(r.could_have(aspect.table.name, n) for r in self._both)]
+        known = [
+            name
+            for name in aspect.compared.numbers
+            if all(tables.has(f"{aspect.table.name}.{name}") for tables in self._both)
+        ]
         labels = [name for name in aspect.compared.labels if name != "weights" or self._tolerance.is_exact]
         return replace(aspect, compared=replace(aspect.compared, labels=tuple(labels), numbers=tuple(known)))
 
     def _common_iterations(self) -> pc.Expression:
-        starts = [_first_iteration(reader) for reader in self._both]
+        starts = [iteration_span(tables)[0] for tables in self._both]
         if starts[0] == starts[1]:
             return pc.scalar(True)
         self._notes.append(f"A begins at iteration {starts[0]} and B at {starts[1]}; compared from {max(starts)}")
@@ -209,7 +215,7 @@ class _Comparison:
 
     def _on_both_ranks(self, table: str, *columns: str) -> pc.Expression:
         """A filter that leaves out what only one of the ranks has. The first column names it."""
-        first, second = (_distinct(reader, table, columns) for reader in self._both)
+        first, second = (_distinct(tables, table, columns) for tables in self._both)
         chosen = pc.scalar(True)
         alone = sorted(first ^ second)
         for values in alone:
@@ -225,7 +231,7 @@ class _Comparison:
     def _without_clocks(self, aspect: Aspect, common: pc.Expression) -> pc.Expression:
         if aspect.clocks is None:
             return pc.scalar(True)
-        first, second = (clock_readings(reader, aspect, common) for reader in self._both)
+        first, second = (clock_readings(tables, aspect, common) for tables in self._both)
         if differing := sorted(name for name in first | second if first.get(name) != second.get(name)):
             self._notes.append(f"{aspect.what} not compared where it is named like a time: {listing(differing, 5)}")
         return ~aspect.clocks
@@ -271,19 +277,14 @@ def _describe(aspect: Aspect, rows: Pair) -> dict[str, Any]:
     return {**place, "what": aspect.what, "subject": subject, "a": text(rows[0]), "b": text(rows[1])}
 
 
-def _distinct(reader: Reader, table: str, columns: tuple[str, ...]) -> set[tuple[str, ...]]:
-    groups = totals(reader, table, columns, {"seq": ("seq", "min")})
-    return set(groups[list(columns)].dropna().itertuples(index=False, name=None))
+def _distinct(tables: Tables, table: str, columns: tuple[str, ...]) -> set[tuple[str, ...]]:
+    groups = (tuple(vars(row).values()) for row in tables.totals(table, columns))
+    return {values for values in groups if None not in values}
 
 
-def _first_iteration(reader: Reader) -> int:
-    outermost = pc.field("parent_seq").is_null() & pc.field("iteration").is_valid()
-    part = next((part for part in reader.chunks("steps", ["iteration"], outermost) if len(part)), None)
-    return 1 if part is None else int(part["iteration"][0].as_py())
-
-
-def _changed_times(a: Reader, b: Reader) -> list[dict[str, Any]]:
-    before, after = call_times(a), call_times(b)
+def _changed_times(a: Tables, b: Tables) -> list[dict[str, Any]]:
+    before = call_times(a)
+    after = their_times(a, b)
     whole = max(sum(times.total for times in side.values()) for side in (before, after))
     changes = {}
     for call in before.keys() & after.keys():

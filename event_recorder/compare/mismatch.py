@@ -1,53 +1,23 @@
 """The first row of a table in which two processes differ, read a part at a time."""
 
 import operator
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from event_recorder.compare.tolerances import Mask, Tolerance
 from event_recorder.schema import Compared, Row
 from event_recorder.storage.reader import Reader
 
 #: A row of each run. None stands for a run that has no more.
 Pair = tuple[Row | None, Row | None]
-Mask = NDArray[np.bool_]
 
 _PLACE = ("seq", "parent_seq", "engine", "iteration", "root_iteration")
 #: A fingerprint is a sum of up to so many terms, whose errors add up.
 _FINGERPRINT_TERMS = 1024
-_NUMBER = re.compile(r"(?<![\w.])-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)(?!\w)")
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    rtol: float
-    atol: float
-
-    @property
-    def is_exact(self) -> bool:
-        return self.rtol == self.atol == 0
-
-    def exceeded(
-        self, a: NDArray[np.float64], b: NDArray[np.float64], scale: NDArray[np.float64] | float = 0, terms: int = 1
-    ) -> Mask:
-        """`scale` is a size that the relative tolerance also applies to. NaN equals NaN."""
-        with np.errstate(invalid="ignore", over="ignore"):
-            allowed = self.rtol * abs(b) + terms * (self.atol + self.rtol * scale)
-            close = np.isfinite(b) & (abs(a - b) <= allowed)
-        same: Mask = (a == b) | (np.isnan(a) & np.isnan(b)) | close
-        return ~same
-
-    def allows_summaries(self, a: str | None, b: str | None) -> bool:
-        """Of a list or a tensor in the state, a summary in words is all that is stored."""
-        if a == b or a is None or b is None or _NUMBER.sub("#", a) != _NUMBER.sub("#", b):
-            return a == b
-        first, second = (np.array(_NUMBER.findall(text), float) for text in (a, b))
-        return len(first) == len(second) and not self.exceeded(first, second).any()
 
 
 def first_mismatch(

@@ -1,14 +1,10 @@
-"""`show`, `trace` and `report` as values that a notebook displays in place."""
+"""Text and pages as values that a notebook displays in place."""
 
 import html
 import os
 from dataclasses import dataclass
 
-from event_recorder.reports import overview
-from event_recorder.reports import trace as tracing
-from event_recorder.reports.html import render_report
 from event_recorder.settings import parse_directory
-from event_recorder.storage.reader import Reader
 from event_recorder.text import plural
 
 #: A notebook keeps its outputs in its file, and becomes slow to open.
@@ -48,27 +44,3 @@ class Page:
         # In a frame, the page's styles and the notebook's leave each other alone.
         style = "width: 100%; height: 800px; border: 1px solid #d9dde3"
         return f'<iframe sandbox title="Report" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
-
-
-def show(reader: Reader) -> PlainText:
-    return PlainText("\n".join(overview.describe(*overview.summarise(reader))))
-
-
-def trace(
-    reader: Reader,
-    *,
-    engine: str | None = None,
-    event: str | None = None,
-    handler: str | None = None,
-    iterations: str | int | None = None,
-    all: bool = False,
-) -> PlainText:
-    only = tracing.chosen_handlers(engine, event, handler, iterations)
-    return PlainText("\n".join(tracing.trace(reader, fold=not all, only=only)))
-
-
-def report(reader: Reader, path: str | os.PathLike[str] | None = None) -> Page:
-    page = Page(render_report(reader))
-    if path is not None:
-        page.save(path)
-    return page

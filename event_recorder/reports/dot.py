@@ -6,12 +6,13 @@ from pathlib import Path
 
 import graphviz
 
-from event_recorder.analysis.workflow import STEP, Flow, Node, Workflow, workflow_of
 from event_recorder.errors import RecorderError, SettingError
 from event_recorder.schema import BUILTIN_EVENTS
 from event_recorder.storage.reader import Reader
 from event_recorder.text import duration, listing, plural, printable, shorten
 from event_recorder.trace.wording import handler_label
+from event_recorder.views.tables import each_process, main_process
+from event_recorder.views.workflow import STEP, Flow, Node, Workflow, workflow_of
 
 _AFTER_STEP = BUILTIN_EVENTS.index("ITERATION_COMPLETED")
 #: Where custom events stand: most are fired from inside the step.
@@ -57,7 +58,7 @@ class WorkflowGraph(Workflow):
 
 
 def graph_of(recording: Reader) -> WorkflowGraph:
-    workflow = workflow_of(recording)
+    workflow = workflow_of(main_process(each_process(recording)))
     return WorkflowGraph(workflow.engines, workflow.nodes)
 
 

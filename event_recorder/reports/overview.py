@@ -1,5 +1,7 @@
 """A run at a glance: what `show`, `list`, the report and a recording's repr say."""
 
+import math
+import re
 import shlex
 from collections.abc import Iterator
 from datetime import datetime
@@ -8,17 +10,17 @@ from typing import Any
 import pandas as pd
 
 from event_recorder.analysis.checkpoints import kept_checkpoints
-from event_recorder.analysis.curves import frozen_parameters
-from event_recorder.analysis.handlers import handler_times
-from event_recorder.analysis.reduce import totals
-from event_recorder.analysis.results import outcome_of
-from event_recorder.analysis.timing import PARTS, time_breakdown
 from event_recorder.checks import Findings, run_checks
 from event_recorder.reports.learning import learning, learning_rows
 from event_recorder.schema import TABLES
 from event_recorder.storage.reader import Reader
 from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten
 from event_recorder.trace.wording import handler_name, keep_end, number, parameter_labels, qualified
+from event_recorder.views.gradients import frozen_parameters, gradient_totals
+from event_recorder.views.outcome import errors, outcome
+from event_recorder.views.runs import blind_spots
+from event_recorder.views.tables import IN_ENGINE, RUN, Row, Tables, each_process, grouped, main_process
+from event_recorder.views.times import PARTS, epoch_times, handler_costs
 from event_recorder.views.where import lines_of, where
 
 #: `show` is meant to answer at once, so beyond this many rows it leaves the diagnosis to `check`.
@@ -30,6 +32,10 @@ _ALTERATIONS = {
 }
 _MOST_CHECKPOINTS = 10
 _MOST_WARNINGS = 8
+_MOST_ERRORS = 3
+_FATES = {"swallowed": "; a handler swallowed it", "caught": "; the program caught it"}
+#: A frame of this package in a traceback, with the source lines under it.
+_OWN_FRAME = re.compile(r'^  File ".*[/\\]event_recorder[/\\].*\n(?:    .*\n)*', re.MULTILINE)
 _NOT_CHECKED = "Not looked for in so long a run; use event-recorder check."
 Summary = dict[str, Any]
 
@@ -39,65 +45,66 @@ def records(rows: pd.DataFrame) -> list[dict[str, Any]]:
     return found
 
 
-def headline(reader: Reader, outcome: str | None = None) -> Summary:
-    """What can be told from the manifests and the small tables."""
-    processes = reader.processes()
+def headline(reader: Reader) -> Summary:
+    """What can be told from the manifests."""
     manifest = min(reader.manifests, key=lambda each: (each.global_rank, each.started_ns))
     return {
         "path": str(reader.folder.path),
         "command": shlex.join(map(str, manifest.command)),
         "started": datetime.fromtimestamp(manifest.started_ns // 10**9).astimezone().isoformat(" "),
         "attempt": manifest.attempt,
-        "processes": len(processes),
-        "outcome": outcome or outcome_of(reader),
+        "processes": len(reader.manifests),
         "altered": [
             text.format(value) for name, text in _ALTERATIONS.items() if (value := manifest.settings.get(name))
         ],
     }
 
 
-def engines(reader: Reader) -> list[dict[str, Any]]:
-    epochs = totals(reader, "steps", ["engine_id", "engine", "engine_run", "epoch"], {"iterations": ("epoch", "count")})
-    by_engine = epochs.groupby(["engine_id", "engine"])
-    rows = by_engine.agg(runs=("engine_run", "nunique"), epochs=("epoch", "size"), iterations=("iterations", "sum"))
-    return records(rows.groupby("engine").sum().sort_values("iterations", ascending=False).reset_index())
-
-
-def _gradients(reader: Reader) -> Summary | None:
-    rows = totals(
-        reader,
-        "grad_stats",
-        ["optimizer_id", "model", "parameter"],
+def _engines(tables: Tables) -> list[Summary]:
+    epochs = tables.totals("steps", ["engine", *RUN, "epoch"], IN_ENGINE, steps=("seq", "count"))
+    found = [
         {
-            "seq": ("seq", "min"),
-            "steps": ("has_grad", "count"),
-            "received": ("has_grad", "sum"),
-            "nonfinite": ("nonfinite", "sum"),
-            "peak": ("norm", "max"),
-        },
-    )
-    if rows.empty:
+            "engine": engine,
+            "runs": len(grouped(own, *RUN)),
+            "epochs": len(own),
+            "iterations": sum(row.steps for row in own),
+        }
+        for engine, own in grouped(epochs, "engine").items()
+    ]
+    return sorted(found, key=lambda row: -row["iterations"])
+
+
+def _gradients(tables: Tables) -> Summary | None:
+    rows = gradient_totals(tables)
+    if not rows:
         return None
-    rows = rows.fillna({"model": ""}).sort_values("seq")
-    names, frozen = list(zip(rows.model, rows.parameter, strict=True)), frozen_parameters(reader)
-    if rows.model.nunique() > 1:
-        rows["parameter"] = [qualified(model, name) for model, name in names]
-    trainable = rows[[name not in frozen for name in names]]
+    has_several_models = len({row.model for row in rows}) > 1
+
+    def name(row: Row) -> str:
+        return qualified(row.model if has_several_models else None, row.parameter)
+
+    frozen = frozen_parameters(tables)
+    trainable = [row for row in rows if row.key not in frozen]
+    measured = [row for row in rows if row.peak is not None and not math.isnan(row.peak)]
     return {
         "parameters": len(rows),
         "trainable": len(trainable),
         "frozen": len(frozen),
-        "steps": int(rows.groupby("optimizer_id").steps.max().sum()),
-        "without_gradient": trainable.parameter[trainable.received == 0].tolist(),
-        "nonfinite": rows.parameter[rows.nonfinite.fillna(0) > 0].tolist(),
-        "largest": records(rows.dropna(subset="peak").nlargest(3, "peak")[["parameter", "peak"]]),
+        "steps": sum(max(row.steps for row in own) for own in grouped(rows, "optimizer_id").values()),
+        "without_gradient": [name(row) for row in trainable if not row.received],
+        "nonfinite": [name(row) for row in rows if row.nonfinite],
+        "largest": [
+            {"parameter": name(row), "peak": row.peak} for row in sorted(measured, key=lambda row: -row.peak)[:3]
+        ],
     }
 
 
-def _slowest_handlers(reader: Reader) -> list[dict[str, Any]]:
-    times = handler_times(reader)
-    columns = ["handler", "engine", "event", "calls", "total_s", "self_s", "location"]
-    return records(times[times.calls > 0].head(5)[columns])
+def _errors(processes: list[Tables]) -> list[Summary]:
+    """The first failures, as those of other ranks follow from them. If there is none, the latest exceptions."""
+    rows = sorted((error for tables in processes for error in errors(tables)), key=lambda error: error.timestamp)
+    chosen = [error for error in rows if error.fate == "failure"][:_MOST_ERRORS] or rows[-_MOST_ERRORS:]
+    columns = ["global_rank", "engine", "iteration", "type", "message", "location", "swallowed", "fate", "traceback"]
+    return [{name: getattr(error, name) for name in columns} for error in chosen]
 
 
 def _warnings(reader: Reader) -> list[dict[str, Any]]:
@@ -106,34 +113,29 @@ def _warnings(reader: Reader) -> list[dict[str, Any]]:
     return records(rows.drop_duplicates(["category", "message", "location"]))
 
 
-def main_process(reader: Reader) -> Reader:
-    """The first that took a step."""
-    processes = reader.each_process()
-    return next((process for process in processes if process.row_count("steps")), processes[0])
-
-
 def summarise(recording: Reader, *, always_check: bool = False) -> tuple[Summary, Findings | None]:
-    """Curves, times and gradients are the first process's."""
+    """All that `show` and the report say, as plain values. Curves, times and gradients are the main process's."""
     reader = recording.pinned()
-    main = main_process(reader)
+    processes = each_process(reader)
+    main = main_process(processes)
     rows = {name: reader.row_count(name) for name in TABLES}
     findings = run_checks(reader) if always_check or sum(rows.values()) <= MOST_ROWS_CHECKED else None
-    errors = reader.table("errors", ["global_rank", "engine", "iteration", "type", "message", "location", "swallowed"])
-    seconds = time_breakdown(main)[[*PARTS, "other_s", "wall_s"]].sum()
+    seconds = epoch_times(main, None)[[*PARTS, "other_s", "wall_s"]].sum()
     summary = {
         **headline(reader),
+        "outcome": outcome(processes),
         **learning(main),
         "channels": sorted(reader.channels),
         "rows": rows,
-        "engines": engines(main),
+        "engines": _engines(main),
         "unfinished": list(lines_of([rank for rank in where(reader) if rank.state != "ended" or rank.inside])),
-        "errors": records(errors.tail(3)),
+        "errors": _errors(processes),
         "time": {name: float(total) for name, total in seconds.items()},
-        "handlers": _slowest_handlers(main),
+        "handlers": [vars(cost) for cost in handler_costs(main).values() if cost.calls][:5],
         "gradients": _gradients(main),
         "checkpoints": records(kept_checkpoints(reader)),
         "warnings": _warnings(reader),
-        "blind_spots": records(main.table("blind_spots", ["engine", "what", "reason"]).drop_duplicates()),
+        "blind_spots": [vars(spot) for spot in blind_spots(main)],
         "findings": None if findings is None else [finding.to_dict() for finding in findings],
     }
     return {**summary, "gaps": reader.gaps()}, findings
@@ -146,9 +148,9 @@ def _engine_lines(found: list[dict[str, Any]]) -> list[str]:
 
 def brief(recording: Reader) -> Iterator[str]:
     reader = recording.pinned()
-    head = headline(reader)
-    yield printable(f"Recording {head['path']}: {head['outcome']}, {plural(head['processes'], 'process')}")
-    yield from (f"  {line}" for line in (*_engine_lines(engines(reader.each_process()[0])), *reader.gaps()))
+    processes = each_process(reader, keeps=False)
+    yield printable(f"Recording {reader.folder.path}: {outcome(processes)}, {plural(len(processes), 'process')}")
+    yield from (f"  {line}" for line in (*_engine_lines(_engines(main_process(processes))), *reader.gaps()))
     yield "  Tables: " + ", ".join(f"{name} ({count:,})" for name in TABLES if (count := reader.row_count(name)))
 
 
@@ -161,12 +163,13 @@ def describe(summary: Summary, findings: Findings | None) -> Iterator[str]:
         ["Started", f"{summary['started']}, {plural(summary['processes'], 'process')}{attempt}"],
         ["Outcome", summary["outcome"]],
         *(["Where", line] for line in summary["unfinished"]),
-        *(["Error", _error_text(error)] for error in summary["errors"]),
+        *(["Error", error_text(error)] for error in summary["errors"]),
         *(["Altered", f"this run was altered: {text}"] for text in summary["altered"]),
         *(["Missing", gap] for gap in summary["gaps"]),
     ]
     yield from aligned(facts)
     sections = {
+        "Traceback": [printable(line) for line in traceback_lines(summary["errors"])],
         "Learning": aligned(learning_rows(summary)),
         "Checkpoints kept": _checkpoint_lines(summary["checkpoints"]),
         "Engines": _engine_lines(summary["engines"]),
@@ -174,7 +177,9 @@ def describe(summary: Summary, findings: Findings | None) -> Iterator[str]:
         "Slowest handlers": _handler_lines(summary["handlers"]),
         "Gradients": [printable(line) for line in gradient_lines(summary["gradients"])],
         "Python warnings": list(_warning_lines(summary["warnings"])),
-        "Not seen": aligned([[spot["engine"] or "", spot["what"], spot["reason"]] for spot in summary["blind_spots"]]),
+        "Not recorded": aligned(
+            [[spot["engine"] or "", spot["what"], spot["reason"]] for spot in summary["blind_spots"]]
+        ),
         "Findings": [_NOT_CHECKED] if findings is None else repr(findings).split("\n"),
     }
     for title, lines in sections.items():
@@ -215,10 +220,10 @@ def _time_lines(seconds: dict[str, float]) -> list[str]:
 def _handler_lines(handlers: list[dict[str, Any]]) -> list[str]:
     rows = []
     for row in handlers:
-        cost = duration(row["total_s"]), plural(row["calls"], "call")
+        cost = duration(row["total_s"]), f"in {plural(row['calls'], 'call')}"
         place = f"{row['engine']} {row['event']}", short_location(row["location"] or "")
         rows.append([handler_name(row["handler"]), *cost, *place])
-    return aligned(rows, right=(1, 2))
+    return aligned(rows, right=(1,))
 
 
 def _warning_lines(warnings: list[dict[str, Any]]) -> Iterator[str]:
@@ -235,9 +240,17 @@ def warning_place(warning: dict[str, Any]) -> str:
     return f"{place}, {warning['engine']}, iteration {warning['iteration']}" if warning["engine"] else place
 
 
-def _error_text(error: dict[str, Any]) -> str:
-    where = f"{error['engine']}, iteration {error['iteration']}, {error['location']}"
-    return f"{error['type']}: {shorten(error['message'], 200)} ({where}{', swallowed' if error['swallowed'] else ''})"
+def error_text(error: Summary) -> str:
+    place = [f"{error['engine']}, iteration {error['iteration']}" if error["engine"] else "outside any engine"]
+    if error["location"]:
+        place.append(error["location"])
+    return f"{error['type']}: {shorten(error['message'], 200)} ({', '.join(place)}{_FATES.get(error['fate'], '')})"
+
+
+def traceback_lines(found: list[Summary]) -> list[str]:
+    """The traceback of the first failure, as it would have been without the recorder."""
+    text = next((error["traceback"] for error in found if error["fate"] == "failure"), None) or ""
+    return _OWN_FRAME.sub("", text).removeprefix("Traceback (most recent call last):\n").splitlines()
 
 
 def gradient_lines(gradients: Summary | None) -> Iterator[str]:

@@ -5,15 +5,16 @@ import math
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from event_recorder.analysis.curves import SCALAR_OUTPUT, loss_path
-from event_recorder.analysis.reduce import ends, nanoseconds, totals
-from event_recorder.analysis.timing import engine_names
 from event_recorder.selection import Ranges
 from event_recorder.storage.reader import Reader
 from event_recorder.trace.wording import handler_label
-from event_recorder.views.tables import within
+from event_recorder.views.losses import loss
+from event_recorder.views.runs import engine_labels, run_calls, runs_by_key
+from event_recorder.views.tables import RUN, Tables, each_process, within
+from event_recorder.views.times import END
 
 TraceEvent = dict[str, Any]
 
@@ -29,12 +30,12 @@ _SLICES = {
 
 def write_chrome_trace(recording: Reader, file: TextIO, iterations: Ranges | None = None) -> int:
     """Returns the number of entries written."""
-    processes = recording.each_process()
-    origin = min(reader.manifests[0].started_ns for reader in processes)
+    processes = each_process(recording, keeps=False)
+    origin = min(tables.manifest.started_ns for tables in processes)
     count = 0
     file.write('{"displayTimeUnit": "ms", "traceEvents": [')
-    for number, reader in enumerate(processes):
-        for entry in _Timeline(reader, within(iterations), origin).entries():
+    for number, tables in enumerate(processes):
+        for entry in _Timeline(tables, within(iterations), origin).entries():
             file.write(",\n" if count else "\n")
             file.write(json.dumps({"pid": number, "tid": 0, **entry}))
             count += 1
@@ -43,15 +44,18 @@ def write_chrome_trace(recording: Reader, file: TextIO, iterations: Ranges | Non
 
 
 class _Timeline:
-    def __init__(self, reader: Reader, chosen: pc.Expression, origin: int) -> None:
-        self._reader, self._chosen, self._origin = reader, chosen, origin
+    def __init__(self, tables: Tables, chosen: pc.Expression, origin: int) -> None:
+        self._tables = tables
+        self._chosen = chosen
+        self._origin = origin
 
     def entries(self) -> Iterator[TraceEvent]:
-        yield {"ph": "M", "name": "process_name", "args": {"name": f"rank {self._reader.manifests[0].global_rank}"}}
+        yield {"ph": "M", "name": "process_name", "args": {"name": f"rank {self._tables.manifest.global_rank}"}}
         yield from self._slices()
         yield from self._losses()
         for row in self._rows("optimizer_steps", ["optimizer", "optimizer_id", "group", "lr"]):
-            yield from self._counter(f"lr ({row['optimizer']} {row['optimizer_id']}, group {row['group']})", row, "lr")
+            name = f"lr ({row['optimizer']} {row['optimizer_id']}, group {row['group']})"
+            yield from self._counter(name, row["ns"], row["lr"])
 
     def _microseconds(self, ns: int) -> int:
         """Perfetto truncates a slice's start and its duration separately, and drops slices that then overlap.
@@ -60,13 +64,15 @@ class _Timeline:
         """
         return (ns - self._origin) // 1000
 
-    def _rows(self, table: str, columns: list[str], filters: pc.Expression | None = None) -> Iterator[TraceEvent]:
-        chosen = self._chosen if filters is None else self._chosen & filters
-        for part in self._reader.chunks(table, [*columns, "timestamp"], chosen):
-            yield from part.drop_columns("timestamp").append_column("ns", nanoseconds(part)).to_pylist()
+    def _rows(self, table: str, columns: list[str]) -> Iterator[TraceEvent]:
+        for part in self._tables.parts(table, [*columns, "timestamp"], self._chosen):
+            yield from (
+                part.drop_columns("timestamp").append_column("ns", part["timestamp"].cast(pa.int64())).to_pylist()
+            )
 
     def _slices(self) -> Iterator[TraceEvent]:
-        tracks, last_moment = _tracks(self._reader), self._last_moment()
+        tracks = _tracks(self._tables)
+        last_moment = self._last_moment()
         for table, columns in _SLICES.items():
             for row in self._rows(table, ["engine", "engine_id", "epoch", "iteration", "duration_ns", *columns]):
                 began, took = row.pop("ns"), row.pop("duration_ns")
@@ -80,19 +86,20 @@ class _Timeline:
         """Where the slices of unfinished calls end."""
         moments = [self._origin]
         for table in _SLICES:
-            latest = totals(self._reader, table, [], {"end": (ends, "max")}, self._chosen, ["timestamp", "duration_ns"])
-            moments += latest.end.dropna().tolist()
+            latest = self._tables.totals(table, [], self._chosen, ["timestamp", "duration_ns"], end=(END, "max"))
+            moments += [row.end for row in latest if row.end]
         return max(moments)
 
     def _losses(self) -> Iterator[TraceEvent]:
-        for engine_id, engine in engine_names(self._reader).items():
-            is_loss = pc.field("path") == (loss_path(self._reader, engine_id) or "")
-            for row in self._rows("tensors", ["mean"], SCALAR_OUTPUT & (pc.field("engine_id") == engine_id) & is_loss):
-                yield from self._counter(f"loss ({engine})", row, "mean")
+        for key, steps in self._tables.groups("steps", RUN, ["iteration", "timestamp"], self._chosen).items():
+            run = runs_by_key(self._tables)[key]
+            name = f"loss ({engine_labels(self._tables)[run.engine_id]})"
+            for ns, value in zip(steps.timestamp.tolist(), loss(self._tables, run).at(steps.iteration), strict=True):
+                yield from self._counter(name, ns, value)
 
-    def _counter(self, name: str, row: TraceEvent, column: str) -> Iterator[TraceEvent]:
-        if row[column] is not None and math.isfinite(row[column]):  # JSON has no NaN
-            yield {"ph": "C", "name": name, "ts": self._microseconds(row["ns"]), "args": {"value": row[column]}}
+    def _counter(self, name: str, ns: int, value: float | None) -> Iterator[TraceEvent]:
+        if value is not None and math.isfinite(value):  # JSON has no NaN
+            yield {"ph": "C", "name": name, "ts": self._microseconds(ns), "args": {"value": value}}
 
 
 def _name(table: str, row: TraceEvent) -> str:
@@ -104,16 +111,16 @@ def _name(table: str, row: TraceEvent) -> str:
     return "step" if table == "steps" else "backward"
 
 
-def _tracks(reader: Reader) -> dict[int, int]:
+def _tracks(tables: Tables) -> dict[int, int]:
     """A track for each engine that began while another was running, but not inside it: slices must nest."""
     tracks: dict[int, int] = {}
     running: list[int] = []
-    for run in reader.arrow("runs", ["engine_id", "parent_seq", "action"]).to_pylist():
-        engine = run["engine_id"]
-        if run["action"] != "start":
+    for run in run_calls(tables):
+        engine = run.engine_id
+        if run.action != "start":
             running = [other for other in running if other != engine]
             continue
         if running:
-            tracks[engine] = engine if run["parent_seq"] is None else tracks.get(running[-1], 0)
+            tracks[engine] = engine if run.parent_seq is None else tracks.get(running[-1], 0)
         running.append(engine)
     return tracks

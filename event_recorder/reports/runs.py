@@ -1,11 +1,11 @@
 """The runs of a folder as `list` prints them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from event_recorder.analysis.comparison import Entry, differing_settings, metric_labels, same_value
-from event_recorder.analysis.results import Setting
+from event_recorder.compare.sweep import Entry, all_keys, differing_settings, metric_labels, same_value
 from event_recorder.text import aligned, duration, listing, plural, shorten
+from event_recorder.views.settings import Setting
 
 Listed = dict[str, Any]
 
@@ -17,49 +17,47 @@ _LONGEST_VALUE = 24
 def as_records(entries: Sequence[Entry], headlines: Sequence[dict[str, Any]]) -> list[Listed]:
     labels = metric_labels(entries)
     varied = differing_settings(entries)
-    records = []
-    for entry, headline in zip(entries, headlines, strict=True):
-        result = entry.result
-        problems = entry.problems
-        records.append(
-            {
-                **headline,
-                "name": entry.name,
-                "tags": entry.tags,
-                "iterations": result.iterations,
-                "loss": result.loss,
-                "metrics": {labels[metric]: value for metric, value in result.metrics.items()},
-                "step_s": result.step_s,
-                "findings": None if problems is None else [{"severity": s, "kind": kind} for s, kind in problems],
-                "settings": {name: result.settings[name] for name in varied if name in result.settings},
-            }
-        )
-    return records
+    return [
+        {
+            **headline,
+            "outcome": entry.outcome,
+            "name": entry.name,
+            "tags": entry.tags,
+            "iterations": entry.iterations,
+            "loss": entry.loss,
+            "metrics": {labels[metric]: value for metric, value in entry.metrics.items()},
+            "step_s": entry.step_s,
+            "findings": entry.problems and [{"severity": one.severity, "kind": one.kind} for one in entry.problems],
+            "settings": {name: entry.settings[name] for name in varied if name in entry.settings},
+        }
+        for entry, headline in zip(entries, headlines, strict=True)
+    ]
 
 
 def describe(runs: Sequence[Listed]) -> Iterator[str]:
-    metrics = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
-    columns = {
-        "RUN": [run["name"] for run in runs],
-        "STARTED": [run["started"][:19] for run in runs],
-        "OUTCOME": [run["outcome"] for run in runs],
-        "PROCESSES": [str(run["processes"]) for run in runs] if any(run["processes"] > 1 for run in runs) else [],
-        "ITERATIONS": [_number(run["iterations"]) for run in runs],
-        "LOSS": [_number(run["loss"]) for run in runs],
-    }
-    table = [[title, *cells] for title, cells in columns.items()]
-    table += [[name, *(_number(run["metrics"].get(name)) for run in runs)] for name in metrics[:_MOST_METRICS]]
-    table += [
-        ["STEP", *("" if run["step_s"] is None else duration(run["step_s"]) for run in runs)],
-        ["FINDINGS", *map(_findings, runs)],
-        ["SETTINGS", *map(_settings, runs)],
-        ["COMMAND", *(run["command"] for run in runs)],
+    def column(title: str, cell: Callable[[Listed], str]) -> list[str]:
+        return [title, *map(cell, runs)]
+
+    metrics = all_keys(run["metrics"] for run in runs)
+    has_jobs = any(run["processes"] > 1 for run in runs)
+    table = [
+        column("RUN", lambda run: run["name"]),
+        column("STARTED", lambda run: run["started"][:19]),
+        column("OUTCOME", lambda run: run["outcome"]),
+        column("PROCESSES", lambda run: str(run["processes"]) if has_jobs else ""),
+        column("ITERATIONS", lambda run: _number(run["iterations"])),
+        column("FINAL LOSS", lambda run: _number(run["loss"])),
+        *([name, *(_number(run["metrics"].get(name)) for run in runs)] for name in metrics[:_MOST_METRICS]),
+        column("STEP TIME", lambda run: "" if run["step_s"] is None else duration(run["step_s"])),
+        column("FINDINGS", _findings),
+        column("SETTINGS", _settings),
+        column("COMMAND", lambda run: run["command"]),
     ]
-    filled = [column for column in table if any(column[1:])]
+    filled = [cells for cells in table if any(cells[1:])]
     yield from aligned([list(row) for row in zip(*filled, strict=True)])
 
     if left_out := metrics[_MOST_METRICS:]:
-        yield f"--json also gives {listing(map(repr, left_out))}."
+        yield f"--json has more metrics: {listing(map(repr, left_out))}."
     if unchecked := sum(run["findings"] is None and run["outcome"] != "unreadable" for run in runs):
         yield f"Findings were not looked for in {plural(unchecked, 'run')}; --check does that."
 

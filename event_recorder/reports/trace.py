@@ -7,8 +7,6 @@ from fnmatch import fnmatchcase
 from itertools import groupby
 from operator import itemgetter
 
-from event_recorder.analysis.reduce import totals
-from event_recorder.analysis.timing import engine_names
 from event_recorder.errors import SettingError
 from event_recorder.schema import BUILTIN_EVENTS, TABLES, Row
 from event_recorder.selection import Handlers, Ranges
@@ -18,6 +16,8 @@ from event_recorder.trace import Renderer
 from event_recorder.trace.context import CONTEXT_TABLES
 from event_recorder.trace.lines import TRACED
 from event_recorder.trace.wording import handler_name
+from event_recorder.views.runs import engine_names
+from event_recorder.views.tables import Tables, each_process
 
 _UNUSED = ("process", "attempt", "timestamp", "global_rank", "local_rank")
 
@@ -72,7 +72,7 @@ def trace(
 
 def _require_known(recording: Reader, only: Handlers) -> None:
     """A mistyped name would give an empty trace, which looks like an answer."""
-    engines = {name for reader in recording.each_process() for name in engine_names(reader).values()}
+    engines = {name for tables in each_process(recording, keeps=False) for name in engine_names(tables).values()}
     handlers = set(recording.table("registrations", ["handler"]).handler)
     handlers |= {handler_name(stored) for stored in handlers}
     for pattern in only.patterns:
@@ -80,7 +80,7 @@ def _require_known(recording: Reader, only: Handlers) -> None:
             if glob != "*" and glob not in known and not any(fnmatchcase(name, glob) for name in known):
                 raise SettingError(f"no {kind} is called {glob!r}. {nearest(glob, known)}")
         if pattern.event is not None and pattern.event not in BUILTIN_EVENTS:
-            events = set(totals(recording, "events", ["event"], {"seq": ("seq", "min")}).event)
+            events = {row.event for row in Tables(recording, keeps=False).totals("events", ["event"])}
             if pattern.event not in map(str.upper, events):
                 raise SettingError(f"no event is called {pattern.event!r}. {nearest(pattern.event, events)}")
 

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from event_recorder.analysis.reduce import totals
 from event_recorder.schema import Channel
 from event_recorder.storage.reader import Reader, to_pandas
 from event_recorder.testing.explain import failure, first_few, place, rows_around
 from event_recorder.testing.matching import Matcher
 from event_recorder.text import listing, nearest, plural
+from event_recorder.views.gradients import gradient_totals
+from event_recorder.views.tables import Tables
 
 __tracebackhide__ = True
 
@@ -73,27 +72,9 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or name == pattern or name.startswith(f"{pattern}.")
 
 
-def _flowed(part: pa.Table) -> pa.ChunkedArray:
-    return pc.and_(pc.is_finite(part["norm"]), pc.greater(part["norm"], 0))
-
-
 def _gradient_totals(matcher: Matcher, assertion: str) -> pd.DataFrame:
     matcher.require(Channel.GRADS, assertion)
-    rows = totals(
-        matcher.reader,
-        "grad_stats",
-        ["optimizer_id", "model", "parameter"],
-        {
-            "steps": ("seq", "count"),
-            "trainable": ("requires_grad", "sum"),
-            "received": ("has_grad", "sum"),
-            "flowed": (_flowed, "sum"),
-            "seq": ("seq", "min"),
-            "epoch": ("epoch", "min"),
-            "iteration": ("iteration", "min"),
-        },
-        using=["norm"],
-    )
+    rows = pd.DataFrame(map(vars, gradient_totals(Tables(matcher.reader, keeps=False))))
     if rows.empty:
         raise failure(f"{assertion} has nothing to look at: no optimizer stepped while recording.")
-    return rows.fillna({"flowed": 0}).sort_values("seq")
+    return rows.fillna({"flowed": 0})

@@ -13,14 +13,14 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from event_recorder import identity
-from event_recorder.analysis.reduce import totals
-from event_recorder.analysis.timing import engine_names
 from event_recorder.masking import MASK
 from event_recorder.schema import BUILTIN_EVENTS, ENGINE_KEYS, TABLES, Channel, channel_names
-from event_recorder.storage.reader import Reader
+from event_recorder.storage.reader import Reader, to_pandas
 from event_recorder.testing.explain import attachments, failure
 from event_recorder.testing.selectors import Numbers, Selector, Value, event
 from event_recorder.text import listing, nearest, plural
+from event_recorder.views.runs import engine_names
+from event_recorder.views.tables import Tables
 
 __tracebackhide__ = True
 
@@ -64,7 +64,7 @@ class Matcher:
     def engine_filter(self, engine: object, column: str = "engine") -> pc.Expression:
         if engine is None:
             return pc.scalar(True)
-        known = [pair for process in self.processes for pair in engine_names(process).items()]
+        known = [pair for process in self.processes for pair in engine_names(Tables(process, keeps=False)).items()]
         names = {name for _, name in known}
         if isinstance(engine, str):
             _require_known("engine", engine, names)
@@ -114,7 +114,7 @@ class Matcher:
         return reader.table(selector.table, columns, chosen)
 
     def _distinct(self, table: str, *columns: str) -> pd.DataFrame:
-        return totals(self.reader, table, columns, {"seq": ("seq", "min")})[list(columns)].dropna()
+        return to_pandas(Tables(self.reader, keeps=False).arrow_totals(table, columns)).dropna()
 
     def _require_event(self, name: str) -> None:
         if name not in BUILTIN_EVENTS:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from event_recorder.text import listing, plural
+from event_recorder.text import listing
 
 _MOST_PATTERNS = 64
 _MOST_LISTED = 3
@@ -86,22 +86,24 @@ class _Repeats:
         self.count += 1
         self.latest = iteration
 
-    def describe(self, last_folded: int) -> str:
+    def describe(self) -> str:
+        if self.count == 1:
+            return f"iteration {self.latest} is"
         if self.count <= _MOST_LISTED:
-            return ", ".join(map(str, self.earliest))
+            return f"iterations {', '.join(map(str, self.earliest))} are"
         if not self.evenly_spaced:
-            return plural(self.count, "other")
+            return f"{self.count:,} of them are"
         if self.period == 1:
-            return f"{self.earliest[0]}-{self.latest}"
-        end = "" if self.latest + self.period > last_folded else f" to {self.latest}"
-        return f"one in {self.period} from {self.earliest[0]}{end}"
+            return f"iterations {self.earliest[0]}-{self.latest} are"
+        return f"iterations {self.earliest[0]}, {self.earliest[1]}, ..., {self.latest} are"
 
 
 class _Fold:
     """Consecutive iterations that were left out."""
 
     def __init__(self, line: Line, first: int) -> None:
-        self._line, self._first, self._last = line, first, first
+        self._line = line
+        self._first = self._last = first
         self._repeats: dict[int, _Repeats] = {}
         self._lengths = _Lengths()
 
@@ -115,16 +117,24 @@ class _Fold:
             self._lengths.add(line.content.shapes)
 
     def summary(self, level: int) -> Line:
-        first, last = self._first, self._last
-        which = f"iteration {first}" if first == last else f"iterations {first}-{last} (x {last - first + 1})"
-        usual, *others = sorted(self._repeats, key=lambda shown: -self._repeats[shown].count)
-        text = f"... {which} like " + ("the one before" if usual == first - 1 else f"iteration {usual}")
-        if others:
-            exceptions = (f"{self._repeats[shown].describe(last)} like {shown}" for shown in others)
-            text += ", but " + "; ".join(exceptions)
+        count = self._last - self._first + 1
+        which = f"iteration {self._first}" if count == 1 else f"iterations {self._first}-{self._last} (x {count})"
+        text = f"... {which} {self._likeness()}"
         if lengths := listing(self._lengths.varying()):
-            text += f", with {lengths}"
+            text += f"; shapes vary: {lengths}"
         return Line(self._line.place[:level], self._line.indent, Text(text, "...", self._lengths.extremes()))
+
+    def _likeness(self) -> str:
+        every_other = [
+            shown for shown, own in self._repeats.items() if own.count > 1 and own.evenly_spaced and own.period == 2
+        ]
+        if len(every_other) == len(self._repeats) == 2:
+            return f"alternating like iterations {every_other[0]} and {every_other[1]}"
+        usual, *others = sorted(self._repeats, key=lambda shown: -self._repeats[shown].count)
+        text = "like the one before" if usual == self._first - 1 else f"like iteration {usual}"
+        if exceptions := [f"{self._repeats[shown].describe()} like iteration {shown}" for shown in others]:
+            text += f", except that {' and '.join(exceptions)}"
+        return text
 
 
 class _Iterations:

@@ -128,9 +128,31 @@ def test_overlaid_runs_are_labelled_by_the_tags_that_differ():
     assert legend(drawn(analysis.plot_loss, runs)) == ["lr=0.1", "lr=0.2"]
 
 
-def test_a_noisy_loss_is_drawn_with_a_running_mean_that_starts_where_it_starts():
-    losses = [100 - step + 5.0 * (step % 2) for step in range(100)]
-    raw, mean = drawn(analysis.plot_loss, recorded(Engine(lambda engine, batch: batch).run, losses)).lines
-    assert list(raw.get_ydata()) == losses
-    assert mean.get_ydata()[0] == 100
-    assert np.abs(mean.get_ydata() - (102.5 - np.arange(100)))[1:-4].max() < 1
+def test_a_noisy_loss_is_drawn_with_a_running_mean_that_never_rises_before_a_spike():
+    def smoothed(losses):
+        raw, mean = drawn(analysis.plot_loss, recorded(Engine(lambda engine, batch: batch).run, losses)).lines
+        assert list(raw.get_ydata()) == losses
+        return mean.get_ydata()
+
+    losses = [100 - step / 10 + 5.0 * (step % 2) for step in range(600)]
+    calm, spiked = smoothed(losses), smoothed([*losses[:300], 1e4, *losses[301:]])
+    assert calm[0] == 100
+    assert np.abs(calm - (102.5 - np.arange(600) / 10))[1:].max() < 1.5
+    assert list(spiked[:300]) == list(calm[:300])
+    assert spiked.argmax() == 300
+
+
+def test_names_and_engines_can_be_given_by_position():
+    recording = recorded(validated_training)
+    assert legend(analysis.plot_metrics(recording, ["accuracy"])) == ["evaluator: accuracy"]
+    assert analysis.plot_layers(recording, "evaluator", "zeros").get_title("left") == "Layers of evaluator"
+    plt.close("all")
+    with pytest.raises(er.SettingError, match=r"by its name, not as a Engine.*trainer"):
+        analysis.plot_layers(recording, Engine(idle))
+
+
+def test_the_classes_of_a_metric_share_their_axes():
+    engine = Engine(lambda engine, batch: engine.state.metrics.update(recall=np.array([0.5, 1.0]), accuracy=0.75))
+    recording = recorded(engine.run, [0])
+    assert legend(drawn(analysis.plot_metrics, recording, names="recall")) == ["engine: recall[0]", "engine: recall[1]"]
+    assert legend(drawn(analysis.plot_metrics, recording, names="recall[1]")) == ["engine: recall[1]"]

@@ -1,14 +1,17 @@
 import random
+import subprocess
 
 import numpy as np
 import pytest
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint
+from ignite.handlers import Checkpoint, CosineAnnealingScheduler, create_lr_scheduler_with_warmup
 from torch import nn
 from torch.optim import lr_scheduler
 
 import event_recorder as er
+from event_recorder.compare.repository import Checkout
+from event_recorder.views.settings import Subject
 from tests.support import TRAINING, recorded
 
 DATA = [(x, x.sum(1, keepdim=True)) for x in torch.randn(5, 8, 4, generator=torch.Generator().manual_seed(0))]
@@ -141,3 +144,58 @@ def test_code_command_and_environment(script, tmp_path):
         "environment: deterministic_algorithms False -> True",
     ]
     assert "--exact" in str(difference)
+
+
+def test_a_correct_resume_after_a_warm_up_has_no_cause():
+    def run(epochs, saved=None, data=DATA):
+        trainer, objects = build(gamma=1.0)
+        cosine = CosineAnnealingScheduler(objects["optimizer"], "lr", 0.01, 0.0, 30)
+        objects["warm_up"] = create_lr_scheduler_with_warmup(cosine, 0.001, 4)
+        trainer.add_event_handler(Events.ITERATION_STARTED, objects["warm_up"])
+        if saved:
+            Checkpoint.load_objects(objects, saved)
+        trainer.run(data, epochs)
+        return {name: part.state_dict() for name, part in objects.items()}
+
+    saved = run(2)
+    assert causes(lambda: run(4), lambda: run(4, saved, DATA[::-1])) == []
+
+
+def test_the_tracked_files_that_differ_are_named(script, tmp_path, program):
+    def git(*words):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        subprocess.run([program("git"), *identity, *words], cwd=tmp_path, check=True, capture_output=True)
+
+    def run(name, start):
+        script(source, RUN=name, env={"START": start})
+
+    def code_causes(a, b):
+        difference = er.load(tmp_path / "ignite_debug" / a).diff(er.load(tmp_path / "ignite_debug" / b))
+        return [cause.message for cause in difference.causes if cause.kind == "code"]
+
+    source = TRAINING + "trainer.run(loader[int(os.environ['START']):])"
+    for name in ("config.yaml", "split.csv"):
+        (tmp_path / name).write_text("old")
+    git("init")
+    git("add", ".")
+    git("commit", "-m", "first")
+    run("first", "0")
+    (tmp_path / "config.yaml").write_text("new")
+    run("edited", "1")
+    (tmp_path / "split.csv").write_text("new")
+    git("commit", "-am", "second")
+    run("second", "2")
+
+    named = [code_causes(*pair) for pair in (("first", "edited"), ("first", "second"), ("edited", "second"))]
+    assert [message.rpartition("): ")[2] for (message,) in named] == [
+        "config.yaml",
+        "config.yaml, split.csv",
+        "split.csv",
+    ]
+    (tmp_path / ".git").rename(tmp_path / "moved")
+    assert code_causes("first", "second")[0].startswith("the commits differ (git ")
+    assert code_causes("first", "edited") == named[0]
+
+
+def test_a_stored_commit_that_is_no_hash_never_reaches_git():
+    assert Checkout.of({Subject("code", "git"): {"commit": "--output=file", "root": "/"}}) is None

@@ -28,7 +28,8 @@ def test_show_leads_with_losses_and_the_latest_and_best_metrics(cli):
     recording = scored(dice=[0.2, 0.9, 0.7], dice_loss=[0.8, 0.1, 0.3], q=[2, 3, 1], broken=[float("nan")] * 3)
     first_section = " ".join(recording.show().split("\n\n")[1].split())
     for expected in (
-        "Learning Loss trainer: total_loss 60 -> 1 57.5 -> 3.5 as means of the first and last 6 Metric",
+        "Learning Loss trainer: total_loss 60 -> 1 the first 6 steps average 57.5, the last 6 average 3.5",
+        "Output trainer: lr 0.5 Metric",
         "dice latest 0.7 best 0.9 at iteration 40",
         "dice_loss latest 0.3 best 0.1 at iteration 40",
         "q latest 1 lowest 1 at iteration 60, highest 3 at iteration 40",
@@ -123,3 +124,16 @@ def test_the_checkpoints_that_were_kept_are_listed(recording, tmp_path):
 def test_a_loss_that_is_repeated_for_each_sample_is_one_loss(samples):
     trainer = Engine(lambda engine, loss: [{"label": float(number), "loss": loss} for number in range(samples)])
     assert re.findall(r"Loss +trainer: (.*)", recorded(trainer.run, [2.0, 0.5]).show()) == ["loss  2 -> 0.5"]
+
+
+def test_the_traceback_of_a_failure_is_printed_without_the_recorders_frames():
+    def deeply_nested_helper():
+        raise KeyError("\x1b[2Jabsent")
+
+    with pytest.raises(KeyError), er.record() as recording:
+        Engine(lambda engine, batch: deeply_nested_helper()).run([0])
+    traceback = recording.show().partition("\nTraceback")[2].partition("\n\n")[0]
+    assert re.search(r'test_overview.py", line \d+, in deeply_nested_helper\n +raise KeyError', traceback)
+    assert "event_recorder/" not in traceback
+    assert "\x1b" not in traceback
+    assert "in deeply_nested_helper" in str(recording.report())

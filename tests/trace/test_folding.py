@@ -15,9 +15,15 @@ from tests.workloads import adapter
 def test_padded_iterations_under_accumulation_fold_into_one_line():
     lines = recorded(adapter, 200).trace().splitlines()
     assert (
-        "... iterations 5-200 (x 196) like iteration 1, but one in 4 from 8 like 4, with batch.ids [4, 5..40]" in lines
-    )
+        "... iterations 5-200 (x 196) like iteration 1, except that iterations 8, 12, ..., 200 are like iteration 4; "
+        "shapes vary: batch.ids [4, 5..40]"
+    ) in lines
     assert len(lines) < 80
+
+
+def test_two_kinds_of_iteration_in_turn_are_alternating():
+    lines = recorded(Engine(idle).run, [torch.zeros(3), torch.zeros(3).long()] * 10).trace().splitlines()
+    assert "... iterations 3-20 (x 18) alternating like iterations 1 and 2" in lines
 
 
 def test_a_new_dtype_rank_or_nan_is_shown():

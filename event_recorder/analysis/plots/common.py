@@ -1,11 +1,12 @@
 """What all plots share: their recordings, their axes and their labels."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from event_recorder.errors import SettingError, optional
-from event_recorder.storage.reader import Readable, Reader
+from event_recorder.storage.reader import Readable
 from event_recorder.text import printable, shorten
+from event_recorder.views.tables import Tables, each_process, main_process
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -15,37 +16,40 @@ Recordings = Readable | Iterable[Readable] | Mapping[str, Readable]
 RED = "#e4002b"
 
 
-def labelled(recordings: Recordings) -> dict[str, Reader]:
+def labelled(recordings: Recordings) -> dict[str, Tables]:
     """The first process of each recording, by label. A recording given alone has an empty one."""
     if isinstance(recordings, Mapping):
-        readers = {str(label): first_process(recording) for label, recording in recordings.items()}
+        found = {str(label): first_process(recording) for label, recording in recordings.items()}
     elif isinstance(recordings, Iterable) and not isinstance(recordings, str):
         processes = [first_process(recording) for recording in recordings]
-        readers = dict(zip(_labels(processes), processes, strict=True))
+        found = dict(zip(_labels(processes), processes, strict=True))
     else:
-        readers = {"": first_process(recordings)}
-    if not readers:
+        found = {"": first_process(recordings)}
+    if not found:
         raise SettingError("there are no recordings to plot")
-    return readers
+    return found
 
 
-def first_process(recording: Readable | str) -> Reader:
+def first_process(recording: Any) -> Tables:
+    """The first that took a step. The report gives its own, whose views have been computed."""
+    if isinstance(recording, Tables):
+        return recording
     if not hasattr(recording, "pinned"):
         raise TypeError(f"this plot needs a Recording, as from event_recorder.load(), not {type(recording).__name__}")
-    reader: Reader = recording.pinned()
-    return reader.each_process()[0]
+    return main_process(each_process(recording))
 
 
-def _labels(readers: list[Reader]) -> list[str]:
+def _labels(processes: list[Tables]) -> list[str]:
     """The tags in which the runs differ, if those tell all apart; else their names, else their paths."""
-    tags = [reader.manifests[0].tags for reader in readers]
+    tags = [tables.manifest.tags for tables in processes]
+    paths = [tables.reader.folder.path for tables in processes]
     keys = dict.fromkeys(key for own in tags for key in own)
     differing = [key for key in keys if any(own.get(key) != tags[0].get(key) for own in tags)]
     by_tags = [
         ", ".join(key if own[key] is True else f"{key}={own[key]}" for key in differing if key in own) for own in tags
     ]
-    names = [reader.folder.path.name for reader in readers]
-    by_folder = [f"{reader.folder.path.parent.name}/{reader.folder.path.name}" for reader in readers]
+    names = [path.name for path in paths]
+    by_folder = [f"{path.parent.name}/{path.name}" for path in paths]
     for labels in (by_tags, names, by_folder):
         if all(labels) and len(set(labels)) == len(labels):
             return labels

@@ -9,14 +9,17 @@ import pandas as pd
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from event_recorder.analysis.curves import frozen_parameters
-from event_recorder.analysis.history import Course, Floats
+from event_recorder.analysis.frames import gradient_rms, update_ratio
 from event_recorder.analysis.plots.common import RED, first_process, height_for_rows, label_rows, prepare, say_missing
-from event_recorder.analysis.reduce import floats, totals
 from event_recorder.errors import optional
-from event_recorder.storage.reader import Readable, Reader, to_pandas
+from event_recorder.storage.reader import Readable, to_pandas
 from event_recorder.text import plural
 from event_recorder.trace.wording import parameter_labels
+from event_recorder.views.curves import Floats
+from event_recorder.views.gradients import frozen_parameters
+from event_recorder.views.runs import engine_runs
+from event_recorder.views.series import course
+from event_recorder.views.tables import IN_ENGINE, RUN, Tables, floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,24 +36,19 @@ class _Quantity:
     table: str
     #: The columns that `of` reads. The first is null where nothing was measured.
     columns: list[str]
-    of: Callable[[pd.DataFrame], Floats]
+    of: Callable[[pd.DataFrame], pd.Series]
     unit: str
     missing: str
 
 
 _GRADIENTS = _Quantity(
-    "Gradients",
-    "grad_stats",
-    ["norm", "numel"],
-    lambda rows: floats(rows.norm) / np.sqrt(np.maximum(floats(rows.numel), 1)),
-    "root mean square",
-    "No gradients were recorded.",
+    "Gradients", "grad_stats", ["norm", "numel"], gradient_rms, "root mean square", "No gradients were recorded."
 )
 _UPDATES = _Quantity(
     "Updates",
     "update_stats",
     ["update_norm", "weight_norm"],
-    lambda rows: floats(rows.update_norm / rows.weight_norm.where(rows.weight_norm > 0)),
+    update_ratio,
     "update / weight",
     "Updates were not recorded: use IGNITE_DEV_DEBUG_LEVEL=all.",
 )
@@ -66,37 +64,40 @@ def plot_update_ratios(recording: Readable, ax: "Axes | None" = None) -> "Axes":
     return _heat_map(first_process(recording), ax, _UPDATES)
 
 
-def _heat_map(reader: Reader, ax: "Axes | None", quantity: _Quantity) -> "Axes":
+def _heat_map(tables: Tables, ax: "Axes | None", quantity: _Quantity) -> "Axes":
     """A cell that covers several iterations shows the largest value among them. Runs follow one another."""
-    in_a_run = pc.field("root_iteration").is_valid()
-    parameters = totals(reader, quantity.table, _KEY, {"seq": ("seq", "min"), "steps": ("seq", "count")}, in_a_run)
-    parameters = parameters.fillna({"model": ""}).sort_values("seq").set_index(_KEY)
-    frozen = frozen_parameters(reader)
-    parameters = parameters[[name not in frozen for name in parameters.index]] if len(parameters) else parameters
+    frozen = frozen_parameters(tables)
+    counts = tables.totals(quantity.table, _KEY, IN_ENGINE, seq=("seq", "min"), steps=("seq", "count"))
+    counts = sorted((row for row in counts if (row.model, row.parameter) not in frozen), key=lambda row: row.seq)
     title = quantity.title + (f" (without {plural(len(frozen), 'frozen parameter')})" if frozen else "")
-    ax = prepare(ax, title, height=height_for_rows(len(parameters)))
-    if parameters.empty:
+    ax = prepare(ax, title, height=height_for_rows(len(counts)))
+    whole = course(tables, end_to_end=True)
+    if not counts or not whole.runs:
         return say_missing(ax, quantity.missing)
 
-    course = Course(reader, end_to_end=True)
-    first, last = course.span
+    names = [(row.model or "", row.parameter) for row in counts]
+    offsets = pd.Series({run.key: whole.offsets.get(run.outermost, 0) for run in engine_runs(tables)})
+    first = whole.runs[0].first_iteration
+    last = max(first, whole.runs[-1].last_iteration + whole.offsets[whole.runs[-1]])
     # Under accumulation or sampling most iterations have no row, and a column is as wide as the gaps.
-    width = -(-(last - first + 1) // min(_MOST_COLUMNS, int(parameters.steps.median())))
-    cells = np.full((len(parameters), (last - first) // width + 1), np.nan)
+    width = -(-(last - first + 1) // min(_MOST_COLUMNS, int(np.median([row.steps for row in counts]))))
+    cells = np.full((len(names), (last - first) // width + 1), np.nan)
     broken = np.zeros(cells.shape, bool)
     measured = quantity.columns[0]
-    columns = [*_KEY, "seq", "root_iteration", *quantity.columns]
-    for part in reader.chunks(quantity.table, columns, in_a_run & pc.field(measured).is_valid()):
-        rows = course.place(to_pandas(part).fillna({"model": ""}))
-        rows["line"] = parameters.index.get_indexer(pd.MultiIndex.from_frame(rows[_KEY]))
+    chosen = pc.field("root_iteration").is_valid() & pc.field(measured).is_valid()
+    for part in tables.parts(quantity.table, [*_KEY, *RUN, "root_iteration", *quantity.columns], chosen):
+        rows = to_pandas(part).fillna({"model": ""})
+        rows["line"] = pd.MultiIndex.from_tuples(names).get_indexer(pd.MultiIndex.from_frame(rows[_KEY]))
         rows = rows[rows.line >= 0]
-        cell = rows.line.to_numpy(), (rows.position.clip(first, last).to_numpy(int) - first) // width
-        np.fmax.at(cells, cell, quantity.of(rows))
+        offset = offsets.reindex(pd.MultiIndex.from_frame(rows[list(RUN)]), fill_value=0).to_numpy(int)
+        position = (rows.root_iteration.to_numpy(int) + offset).clip(first, last)
+        cell = rows.line.to_numpy(), (position - first) // width
+        np.fmax.at(cells, cell, floats(quantity.of(rows)))
         np.logical_or.at(broken, cell, ~np.isfinite(floats(rows[measured])))
 
     paint(ax, cells, broken, first - 0.5, width, quantity.unit)
-    label_rows(ax, parameter_labels(list(parameters.index), with_model=parameters.index.unique("model").size > 1))
-    if course.restarts:
+    label_rows(ax, parameter_labels(names, with_model=len({model for model, _ in names}) > 1))
+    if offsets.any():
         ax.set_xlabel("iteration, counting through all runs")
     return ax
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from event_recorder.analysis.layer_outputs import layers
+from event_recorder.analysis.frames import layers
 from event_recorder.analysis.plots.common import first_process, height_for_rows, label_rows, prepare, say_missing
 from event_recorder.analysis.plots.heat_maps import paint
-from event_recorder.analysis.reduce import floats
 from event_recorder.errors import SettingError
 from event_recorder.storage.reader import Readable
 from event_recorder.trace.wording import parameter_labels
+from event_recorder.views.tables import floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,7 +23,7 @@ _PASSES_VALUES_ON = r"^(?:Dropout.*|Identity|Flatten)$"
 
 
 def plot_layers(
-    recording: Readable, ax: "Axes | None" = None, *, engine: str | None = None, statistic: str = "std"
+    recording: Readable, engine: str | None = None, statistic: str = "std", *, ax: "Axes | None" = None
 ) -> "Axes":
     """A heat map of each innermost layer's output at the inspected steps of an engine, by default the first.
 
@@ -32,13 +32,12 @@ def plot_layers(
     chosen = str(statistic).strip().lower()
     if chosen not in _UNITS:
         raise SettingError(f"the statistic is std, zeros or saturated, not {statistic!r}")
-    rows = layers(first_process(recording), engine)
+    rows = layers(first_process(recording).reader, engine)
     if len(rows):
         engine = engine or default_engine(rows)
         rows = rows[(rows.engine == engine) & rows.is_leaf & (rows[chosen].notna() | (rows.nonfinite.fillna(0) > 0))]
-        rows = rows[
-            np.array([len(shape) > 0 for shape in rows["shape"]], bool)
-        ]  # a loss module returns a single number, which has no spread
+        # A loss module returns a single number, which has no spread.
+        rows = rows[np.array([len(shape) > 0 for shape in rows["shape"]], bool)]
         rows = rows[~rows.type.str.contains(_PASSES_VALUES_ON)]
     rows = rows.fillna({"model": "", "layer": ""})
     names = list(dict.fromkeys(zip(rows.model, rows.layer, strict=True)))

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from event_recorder.analysis.history import SEARCH, Course, Floats, LabelledCurve
 from event_recorder.analysis.plots.common import RED, Recordings, labelled, plain, prepare, say_missing
 from event_recorder.errors import SettingError, optional
 from event_recorder.text import nearest, plural
+from event_recorder.views.curves import Curve, Floats, Ints, joined
+from event_recorder.views.metrics import without_class
+from event_recorder.views.series import SEARCH, Series, loss_series, metric_series, rate_series
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 #: The curves of each recording, by its label.
-Overlay = dict[str, list[LabelledCurve]]
+Overlay = dict[str, list[Series]]
 
 _BINS = 1000
 _COLORS = 10
@@ -27,23 +29,27 @@ _NO_METRICS = "No metrics were recorded."
 
 def plot_loss(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
     """Each loss of each run, with a cross where it is not finite. A noisy one is drawn with its running mean."""
-    overlay = {label: Course(reader).losses() for label, reader in labelled(recording).items()}
-    return _draw(prepare(ax, "Loss"), overlay, "No step returned a number.", smooth=True)
+    overlay = {label: loss_series(tables) for label, tables in labelled(recording).items()}
+    return _draw(prepare(ax, "Loss"), overlay, "No loss was recorded.", smooth=True)
 
 
 def plot_learning_rate(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
     """The rate that each parameter group stepped with."""
-    overlay = {label: Course(reader).learning_rates() for label, reader in labelled(recording).items()}
+    overlay = {label: rate_series(tables) for label, tables in labelled(recording).items()}
     return _draw(prepare(ax, "Learning rate"), overlay, "No optimizer stepped.")
 
 
-def plot_metrics(recording: Recordings, ax: "Axes | None" = None, names: str | Iterable[str] | None = None) -> "Axes":
+def plot_metrics(
+    recording: Recordings, names: str | Iterable[str] | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
     """Each metric, or those named, on axes of its own; it returns the first. Given `ax`, it draws them all there."""
-    overlay = {label: Course(reader).metrics() for label, reader in labelled(recording).items()}
+    overlay = {label: metric_series(tables) for label, tables in labelled(recording).items()}
     known = metric_names(overlay)
-    chosen = known if names is None else [names] if isinstance(names, str) else list(names)
+    if isinstance(names, str):
+        names = [names]
+    chosen = known if names is None else list(names)
     for name in chosen:
-        if name not in known:
+        if not any(_only(overlay, [name]).values()):
             raise SettingError(f"no metric is called {name!r}. {nearest(name, known)}")
     if ax is not None or len(chosen) < 2:
         return _draw(prepare(ax, chosen[0] if len(chosen) == 1 else "Metrics"), _only(overlay, chosen), _NO_METRICS)
@@ -51,7 +57,8 @@ def plot_metrics(recording: Recordings, ax: "Axes | None" = None, names: str | I
 
 
 def metric_names(overlay: Overlay) -> list[str]:
-    return list(dict.fromkeys(curve.name for curves in overlay.values() for curve in curves))
+    """The classes of one metric count as one."""
+    return list(dict.fromkeys(without_class(series.name) for own in overlay.values() for series in own))
 
 
 def draw_panels(figure: "Figure", overlay: Overlay, names: list[str]) -> "Axes":
@@ -71,10 +78,13 @@ def draw_panels(figure: "Figure", overlay: Overlay, names: list[str]) -> "Axes":
 
 
 def _only(overlay: Overlay, names: list[str]) -> Overlay:
-    return {label: [curve for curve in curves if curve.name in names] for label, curves in overlay.items()}
+    return {
+        label: [series for series in own if series.name in names or without_class(series.name) in names]
+        for label, own in overlay.items()
+    }
 
 
-def thin(x: Floats, y: Floats, bins: int = _BINS) -> tuple[Floats, Floats]:
+def thin(x: Ints, y: Floats, bins: int = _BINS) -> tuple[Ints, Floats]:
     """At most two points for each bin, its lowest and its highest, so that a spike survives."""
     if len(y) <= 2 * bins:
         return x, y
@@ -88,33 +98,34 @@ def thin(x: Floats, y: Floats, bins: int = _BINS) -> tuple[Floats, Floats]:
 
 def _draw(ax: "Axes", overlay: Overlay, missing: str, smooth: bool = False) -> "Axes":
     """One recording's curves differ in colour. Of several, each has a colour, and its curves differ in style."""
-    kinds = list(dict.fromkeys(curve.label for curves in overlay.values() for curve in curves))
+    every_series = [series for own in overlay.values() for series in own]
+    kinds = list(dict.fromkeys(series.label for series in every_series))
     if not kinds:
         return say_missing(ax, missing)
-    has_several = len(overlay) > 1
-    in_grey = 0
-    for index, (recording, curves) in enumerate(overlay.items()):
-        for curve in curves:
-            kind = kinds.index(curve.label)
-            color, style = (index, _STYLES[kind % len(_STYLES)]) if has_several else (kind, "-")
-            label = ", ".join(filter(None, [recording, "" if recording and len(kinds) == 1 else curve.label]))
+    grey_label = "others"
+    for index, (recording, own) in enumerate(overlay.items()):
+        for series in own:
+            kind = kinds.index(series.label)
+            color, style = (index, _STYLES[kind % len(_STYLES)]) if len(overlay) > 1 else (kind, "-")
+            label = ", ".join(filter(None, [recording, "" if recording and len(kinds) == 1 else series.label]))
             if color < _COLORS:
-                _draw_curve(ax, curve, plain(label), f"C{color}", style, smooth)
+                _draw_curve(ax, series.curve, plain(label), f"C{color}", style, smooth)
             else:
-                in_grey += 1
-                label = "others" if in_grey == 1 else "_nolegend_"
-                ax.plot(*thin(curve.iterations, curve.values), color="#c4c8ce", linewidth=0.7, zorder=1, label=label)
-    every_curve = [curve for curves in overlay.values() for curve in curves]
-    _mark_non_finite(ax, every_curve)
-    _choose_scale(ax, every_curve)
+                points = thin(series.curve.iteration, series.curve.values)
+                ax.plot(*points, color="#c4c8ce", linewidth=0.7, zorder=1, label=grey_label)
+                grey_label = "_nolegend_"
+    whole = joined(series.curve for series in every_series)
+    _mark_non_finite(ax, whole)
+    _choose_scale(ax, whole, has_search=any(series.run == SEARCH for series in every_series))
     _add_legend(ax)
     ax.locator_params(axis="x", integer=True)
     ax.grid(alpha=0.25)
     return ax
 
 
-def _draw_curve(ax: "Axes", curve: LabelledCurve, label: str, color: str, style: str, smooth: bool) -> None:
-    x, y = curve.iterations, curve.values
+def _draw_curve(ax: "Axes", curve: Curve, label: str, color: str, style: str, smooth: bool) -> None:
+    x = curve.iteration
+    y = curve.values
     marker = "o" if len(y) <= 40 else None
     (line,) = ax.plot(*thin(x, y), label=label, color=color, linestyle=style, linewidth=1, marker=marker, markersize=3)
     if smooth and _is_noisy(y):
@@ -123,12 +134,15 @@ def _draw_curve(ax: "Axes", curve: LabelledCurve, label: str, color: str, style:
 
 
 def _running_mean(values: Floats) -> Floats:
-    """Centred. The window is narrower at the start, where the loss changes fastest."""
-    finite = pd.Series(values).where(np.isfinite(values))
-    reach = max(4, len(values) // 60)
-    means = finite.rolling(2 * reach + 1, min_periods=1, center=True).mean()
-    means.iloc[:reach] = finite.expanding().mean().iloc[: 2 * reach : 2].to_numpy()
-    return np.asarray(means.where(finite.notna()), float)
+    """It takes in only earlier values, so it never rises before a spike. Early on, where the loss changes fastest, it
+    reaches back less far."""
+    is_finite = np.isfinite(values)
+    finite = pd.Series(values[is_finite])
+    means = np.full(len(values), np.nan)
+    short = finite.ewm(span=9).mean()
+    span = max(9, len(finite) // 30)
+    means[is_finite] = short + (finite.ewm(span=span).mean() - short) * np.minimum(finite.index / (4 * span), 1)
+    return means
 
 
 def _add_legend(ax: "Axes") -> None:
@@ -145,17 +159,15 @@ def _is_noisy(values: Floats) -> bool:
     return len(directions) >= 60 and bool((directions[1:] != directions[:-1]).mean() > 1 / 3)
 
 
-def _mark_non_finite(ax: "Axes", curves: list[LabelledCurve]) -> None:
-    broken = np.unique(np.concatenate([curve.iterations[~np.isfinite(curve.values)] for curve in curves]))
+def _mark_non_finite(ax: "Axes", curve: Curve) -> None:
+    broken = np.unique(curve.iteration[~np.isfinite(curve.values)])
     if len(broken):
         marks = broken[:: max(1, len(broken) // _BINS)]
-        ax.plot(
-            marks, np.full(len(marks), 0.97), "x", color=RED, transform=ax.get_xaxis_transform(), label="non-finite"
-        )
+        heights = np.full(len(marks), 0.97)
+        ax.plot(marks, heights, "x", color=RED, transform=ax.get_xaxis_transform(), label="non-finite")
 
 
-def _choose_scale(ax: "Axes", curves: list[LabelledCurve]) -> None:
-    values = np.concatenate([curve.values[np.isfinite(curve.values)] for curve in curves])
-    has_search = any(curve.run == SEARCH for curve in curves)
+def _choose_scale(ax: "Axes", curve: Curve, has_search: bool) -> None:
+    values = curve.values[np.isfinite(curve.values)]
     if len(values) and values.min() > 0 and values.max() > (10 if has_search else 100) * values.min():
         ax.set_yscale("log")

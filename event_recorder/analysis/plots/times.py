@@ -15,12 +15,11 @@ from event_recorder.analysis.plots.common import (
     prepare,
     say_missing,
 )
-from event_recorder.analysis.reduce import floats
-from event_recorder.analysis.timing import PARTS, time_breakdown
 from event_recorder.selection import Ranges
 from event_recorder.storage.reader import Readable, Reader
 from event_recorder.trace.wording import handler_label
-from event_recorder.views.tables import within
+from event_recorder.views.tables import floats, within
+from event_recorder.views.times import PARTS, epoch_times
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,7 +32,7 @@ _MOST_LANES = 16
 
 def plot_time_breakdown(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
     """Each epoch's time as stacked bars; many epochs share a bar. Of several recordings, each one's mean epoch."""
-    epochs = {label: time_breakdown(reader) for label, reader in labelled(recording).items()}
+    epochs = {label: epoch_times(tables) for label, tables in labelled(recording).items()}
     if len(epochs) > 1:
         return _bars_by_recording(prepare(ax, "Time per epoch", "seconds", height_for_rows(len(epochs))), epochs)
     return _bars_by_epoch(prepare(ax, "Time per epoch", "epoch"), *epochs.values())
@@ -74,7 +73,7 @@ def _bars_by_recording(ax: "Axes", epochs: dict[str, pd.DataFrame]) -> "Axes":
 
 def plot_timeline(recording: Readable, iterations: str = "1-5", ax: "Axes | None" = None) -> "Axes":
     """The fetches, steps and handlers of some iterations, such as `"20-25"`, a lane each."""
-    calls = _calls(first_process(recording), Ranges.parse(str(iterations)))
+    calls = _calls(first_process(recording).reader, Ranges.parse(str(iterations)))
     ax = prepare(ax, f"Iterations {iterations}", "milliseconds")
     if calls.empty:
         return say_missing(ax, "Nothing was recorded in those iterations.")

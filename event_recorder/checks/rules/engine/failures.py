@@ -1,51 +1,20 @@
 """Runs that end in an error, or go on after one."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 import pyarrow.compute as pc
 
-from event_recorder.checks.evidence import Evidence, view
+from event_recorder.checks.evidence import Evidence
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.samples import indices_of_error
 from event_recorder.text import listing, plural, shorten
+from event_recorder.views.outcome import ended_with_unknown_exception, errors, is_from_collective, is_on_request
 from event_recorder.views.tables import Row
 from event_recorder.views.where import where_is
 
-_COLLECTIVE_FRAME = re.compile(r"distributed_c10d|third_party.gloo|gloo.transport|NCCL|ProcessGroup")
 _EXCEPTION_HINT = "The full traceback is in `event-recorder show` and in recording.errors."
-
-
-def is_from_collective(error: Row) -> bool:
-    return _COLLECTIVE_FRAME.search(error.traceback or "") is not None
-
-
-def _is_on_request(error: Row) -> bool:
-    """Ctrl-C, or `sys.exit` with a status of success."""
-    return error.type == "KeyboardInterrupt" or (error.type == "SystemExit" and error.message in ("", "0", "None"))
-
-
-@view
-def _escaped(run: Evidence) -> list[Row]:
-    """The exceptions that no handler swallowed."""
-    return [error for error in run.rows("errors") if not error.swallowed]
-
-
-def _went_on(run: Evidence, error: Row) -> bool:
-    """Whether the script caught it and did the work after all: the outer run went on, or the work was run again."""
-    failed = run.run_of(error)
-    if failed is None or failed.outcome == "unfinished":
-        return False
-    for other in run.engine_runs:
-        has_ended_well = other.outcome in ("completed", "terminated", "interrupted")
-        is_under_way = other.outcome == "unfinished" and run.process.state == "alive"
-        is_later = other.end.seq > error.seq if other.end else True
-        does_the_work = other.engine_id in run.trainers or failed.engine_id not in run.trainers
-        if is_later and (has_ended_well or is_under_way) and other.steps and does_the_work:
-            return True
-    return False
 
 
 def _describe(error: Row) -> str:
@@ -73,14 +42,11 @@ def _ended_by(run: Evidence, error: Row) -> Finding:
     )
 
 
-def _fatal(run: Evidence) -> Iterator[Row]:
-    return (error for error in _escaped(run) if not _is_on_request(error) and not _went_on(run, error))
-
-
 @rule("run-failed", explains=["run-failed"], hint=_EXCEPTION_HINT)
 def exception_ends_the_run(run: Evidence) -> Iterator[Finding]:
-    """An exception ended a run or the program. The finding gives the exception and the last line of your own code."""
-    for error in _fatal(run):
+    """An exception ended a run or the program. It left the `record` block, a notebook showed it, or the process
+    then exited with an error. The finding gives the exception and the last line of your own code."""
+    for error in errors(run, "failure"):
         if not is_from_collective(error):
             yield _ended_by(run, error)
 
@@ -88,7 +54,7 @@ def exception_ends_the_run(run: Evidence) -> Iterator[Finding]:
 @rule("run-failed", hint="See what the other ranks were doing, with `event-recorder where`.")
 def collective_ends_the_run(run: Evidence) -> Iterator[Finding]:
     """A collective failed. That is as a rule the effect of a fault on another rank."""
-    for error in _fatal(run):
+    for error in errors(run, "failure"):
         if is_from_collective(error):
             yield replace(_ended_by(run, error), subject="collective")
 
@@ -96,19 +62,18 @@ def collective_ends_the_run(run: Evidence) -> Iterator[Finding]:
 @rule("run-failed", hint="Record the run again with this release, which keeps the exception.")
 def exception_ends_the_program(run: Evidence) -> Iterator[Finding]:
     """The program ended with an exception of which the recording has no details."""
-    if run.manifest.ended == "exception" and not _escaped(run):
+    if ended_with_unknown_exception(run):
         yield Finding.error("exception", "The program ended with an exception outside any engine.")
 
 
 @rule("run-failed")
 def run_is_interrupted_or_recovers(run: Evidence) -> Iterator[Finding]:
-    """Ctrl-C, `sys.exit(0)`, and an exception that the script caught and trained on from are notes."""
-    for error in _escaped(run):
-        if _is_on_request(error):
-            yield Finding.note(error.type, f"{error.type} stopped the run.", at=error, location=error.location)
-        elif _went_on(run, error):
-            message = f"The script caught {_describe(error).rstrip('.')}, and went on."
-            yield Finding.note(error.type, message, at=error, location=error.location)
+    """Ctrl-C, `sys.exit(0)`, and an exception that the script caught, as a search does to prune a trial, are notes."""
+    for error in errors(run, "requested"):
+        yield Finding.note(error.type, f"{error.type} stopped the run.", at=error, location=error.location)
+    for error in errors(run, "caught"):
+        message = f"The script caught {_describe(error).rstrip('.')}, and went on."
+        yield Finding.note(error.type, message, at=error, location=error.location)
 
 
 @rule(
@@ -162,19 +127,19 @@ def rank_is_missing(job: list[Evidence]) -> Iterator[Finding]:
 def handler_swallows_exception(run: Evidence) -> Iterator[Finding]:
     """An `EXCEPTION_RAISED` handler returned, so the engine dropped the rest of the epoch or run and went on as if
     nothing had happened. It is a note for Ctrl-C."""
-    errors = run.rows("errors", ["type", "message", "location"], swallowed=True)
-    if not errors:
+    swallowed = errors(run, "swallowed")
+    if not swallowed:
         return
-    error = errors[0]
+    error = swallowed[0]
     later = pc.field("seq") > error.seq
     catcher = run.first("handlers", ["handler", "location"], later, event="EXCEPTION_RAISED", status="ran")
     name = error.engine if catcher is None else catcher.handler
     yield Finding.of(
-        "note" if all(map(_is_on_request, errors)) else "error",
+        "note" if all(map(is_on_request, swallowed)) else "error",
         name,
-        f"{name} swallowed {plural(len(errors), 'exception')}, and each cut an epoch or the run short. The first was "
-        f"{error.type} at {error.location}: {shorten(error.message, 200)}",
+        f"{name} swallowed {plural(len(swallowed), 'exception')}, and each cut an epoch or the run short. "
+        f"The first was {error.type} at {error.location}: {shorten(error.message, 200)}",
         at=error,
         location=None if catcher is None else catcher.location,
-        evidence={"exceptions": len(errors)},
+        evidence={"exceptions": len(swallowed)},
     )

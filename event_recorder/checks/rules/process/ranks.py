@@ -14,9 +14,9 @@ from event_recorder.checks.evidence import Evidence
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
 from event_recorder.checks.rules.data.batches import training_batches
-from event_recorder.checks.rules.engine.failures import is_from_collective
 from event_recorder.schema import Channel
 from event_recorder.text import listing
+from event_recorder.views.outcome import is_from_collective
 from event_recorder.views.tables import Row, grouped
 
 _LOOK = ["engine", "engine_run", "iteration", "in_graph", "model", "parameter"]

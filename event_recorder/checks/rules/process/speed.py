@@ -118,8 +118,8 @@ def _slow_handler(row: Row, is_fault: bool, remark: str = "") -> Finding:
     return Finding.of(
         "warning" if is_fault else "note",
         row.handler,
-        f"{row.handler} on {row.event} takes {row.share:.0%} of {duration(row.wall_s)}: {duration(row.median_s)} a "
-        f"call, {row.calls} times.{remark}",
+        f"{row.handler} on {row.event} takes {row.share:.0%} of the run's {duration(row.wall_s)}. It ran {row.calls} "
+        f"times, and its median call took {duration(row.median_s)}.{remark}",
         at=Row(engine=row.engine),
         location=row.location,
         evidence={"self_s": row.own_s, "wall_s": row.wall_s, "calls": row.calls},

@@ -6,16 +6,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from event_recorder.analysis.calls import Call, Times, call_times
 from event_recorder.checks.evidence import Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.rules.regression.baselines import in_baselines, last_iteration, our_names, upper_limit
+from event_recorder.compare.pairing import last_iteration, their_times
+from event_recorder.compare.tolerances import in_baselines, upper_limit
 from event_recorder.schema import Channel
 from event_recorder.text import duration
 from event_recorder.views.tables import Row
+from event_recorder.views.times import CALL_TABLES, Call, Times, call_times
 
-_TABLES = {"step": "steps", "data": "dataloader_calls", "handler": "handlers"}
 _MB = 1e6
 
 
@@ -47,8 +47,8 @@ def call_is_slower(
     """A step, a fetch or a handler takes `slowdown` times as long as in the baseline, which adds `min_seconds` s and a
     share of `min_time_share` to the run. A handler that the baseline lacks counts with all its time. On Linux, the time
     for which the run had to wait for a core is allowed for."""
-    ours = call_times(run.reader)
-    theirs = [_renamed_times(run, baseline) for baseline in run.baselines]
+    ours = call_times(run)
+    theirs = [their_times(run, baseline) for baseline in run.baselines]
     whole = _without_waiting(
         run, sum(one.total for call, one in ours.items() if call.engine in _outermost_engines(run))
     )
@@ -69,8 +69,9 @@ def call_is_slower(
         if mean > limit and (most_are_slower or (mean > 2 * limit and added > 10 * min_seconds)):
             slower[call] = usual if known else []
     for call, usual in slower.items():
-        if not _runs_a_slower_engine(run, call, {other.engine for other in slower}):
-            yield _slower(run, call, ours[call], usual, _first_call(run, call))
+        first = _first_call(run, call, status="ran")
+        if first and not _runs_a_slower_engine(run, call, {other.engine for other in slower}):
+            yield _slower(run, call, ours[call], usual, first)
 
 
 def _slower(run: Evidence, call: Call, times: Times, usual: list[float], first: Row) -> Finding:
@@ -85,11 +86,6 @@ def _slower(run: Evidence, call: Call, times: Times, usual: list[float], first: 
     )
 
 
-def _renamed_times(run: Evidence, baseline: Evidence) -> dict[Call, Times]:
-    names = our_names(run, baseline)
-    return {call._replace(engine=names.get(call.engine, "")): one for call, one in call_times(baseline.reader).items()}
-
-
 def _without_waiting(run: Evidence, seconds: float) -> float:
     """The least that calls of this total length would have taken with a core to themselves."""
     rows = run.rows("cpu_times")
@@ -102,18 +98,15 @@ def _outermost_engines(run: Evidence) -> set[str]:
     return {one.engine for one in run.engine_runs if not one.nested}
 
 
-def _first_call(run: Evidence, call: Call) -> Row:
+def _first_call(run: Evidence, call: Call, **equal: object) -> Row | None:
     which = {"event": call.event, "handler": call.handler} if call.what == "handler" else {}
-    row = run.first(_TABLES[call.what], None, engine=call.engine, status="ran", **which)
-    assert row is not None
-    return row
+    return run.first(CALL_TABLES[call.what], None, engine=call.engine, **which, **equal)
 
 
 def _runs_a_slower_engine(run: Evidence, call: Call, slower_engines: set[str]) -> bool:
     """Then the call inside is the one to name."""
     callers = [row.parent_seq for row in run.runs if row.engine in slower_engines and row.engine != call.engine]
-    which = {"event": call.event, "handler": call.handler} if call.what == "handler" else {}
-    return run.first(_TABLES[call.what], [], engine=call.engine, seq=callers[:1000], **which) is not None
+    return _first_call(run, call, seq=callers[:1000]) is not None
 
 
 @rule(

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import IN_ENGINE, Evidence, ParameterKey, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.rules.regression.baselines import in_baselines, last_iteration, our_names
+from event_recorder.compare.pairing import last_iteration, our_names
+from event_recorder.compare.tolerances import in_baselines
 from event_recorder.schema import Channel
 from event_recorder.text import listing
 from event_recorder.views.tables import Row, grouped
@@ -55,12 +56,11 @@ def parameter_no_longer_learns(run: Evidence) -> Iterator[Finding]:
         stuck.append(Row(**vars(row), reason=reason))
     for reason, rows in grouped(stuck, "reason").items():
         names = run.names(rows)
-        first = run.row_at("epoch_weights", rows[0].seq)
         optimizer_id = next(iter(run.optimizers), None)
         yield Finding.warning(
             listing(names),
             f"The baseline trains {listing(names)}, and this run does not: {reason}.",
-            at=first,
+            at=rows[0],
             location=None if optimizer_id is None else run.optimizer_location(optimizer_id),
             about={"parameter": names},
             evidence={"parameters": len(names)},
@@ -74,6 +74,8 @@ def _weights(run: Evidence) -> dict[ParameterKey, Row]:
         "epoch_weights",
         ["model", "parameter"],
         seq=("seq", "min"),
+        engine=("engine", "min"),
+        iteration=("root_iteration", "min"),
         looks=("fingerprint", "count"),
         trainable=("requires_grad", "sum"),
         low=("fingerprint", "min"),

@@ -46,6 +46,13 @@ class Failing(Lab):
         return super().loss(batch)
 
 
+def ended_by(*errors, body):
+    """The recording of a block that one of these errors may leave."""
+    with suppress(*errors), er.record() as recording:
+        body()
+    return recording
+
+
 @twins(failures.exception_ends_the_run, subject="RuntimeError", iteration=5, says="shapes cannot be multiplied")
 def test_a_batch_of_the_wrong_width(faulty):
     class Trainer(Lab):
@@ -54,22 +61,18 @@ def test_a_batch_of_the_wrong_width(faulty):
 
     data = batches()
     data[4] = Batch(data[4].x[:, : 3 if faulty else 4], data[4].y)
-    with suppress(RuntimeError):
-        Trainer().fit(data=data)
+    return ended_by(RuntimeError, body=lambda: Trainer().fit(data=data))
 
 
-@faulty(failures.exception_ends_the_run, subject="ValueError")
-def test_an_evaluation_after_the_failure_is_not_training_on():
-    lab = Failing(ValueError("bad label"))
+@faulty(failures.run_is_interrupted_or_recovers, subject="ValueError", severity="note")
+def test_a_trial_that_is_pruned():
     with suppress(ValueError):
-        lab.fit()
-    lab.validate()
+        Failing(ValueError("pruned")).fit()
 
 
 @twins(failures.exception_ends_the_run, subject="SystemExit")
 def test_an_exit_with_a_status(faulty):
-    with suppress(SystemExit):
-        Failing(SystemExit(3 if faulty else 0)).fit()
+    return ended_by(SystemExit, body=Failing(SystemExit(3 if faulty else 0)).fit)
 
 
 @twins(failures.run_is_interrupted_or_recovers, subject="KeyboardInterrupt", severity="note")
@@ -117,8 +120,7 @@ trainer.run(loader, 2)
 
 
 def test_no_failed_run_passes(cli):
-    with er.record() as recording, suppress(ValueError):
-        Failing(ValueError("bad label")).fit()
+    recording = ended_by(ValueError, body=Failing(ValueError("bad label")).fit)
     status, out, _ = cli("check", recording.path)
     assert (status, "No fault found" in out) == (1, False)
     with pytest.raises(AssertionError, match="ValueError: bad label"):
@@ -132,9 +134,7 @@ def test_an_exception_after_the_training(script):
 
 def test_an_exception_that_leaves_a_block_is_written_once():
     def leave(body):
-        with suppress(ValueError, KeyboardInterrupt), er.record() as recording:
-            body()
-        return recording
+        return ended_by(ValueError, KeyboardInterrupt, body=body)
 
     def interrupt_after_training():
         Lab().fit(1)

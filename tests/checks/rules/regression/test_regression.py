@@ -12,7 +12,7 @@ from torch import nn
 
 import event_recorder as er
 from event_recorder.checks.rules.regression import baselines, costs, results, training, wiring
-from event_recorder.checks.rules.regression.baselines import upper_limit
+from event_recorder.compare.tolerances import upper_limit
 from tests.checks.cases import twins
 from tests.support import idle, network, recorded
 

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, cycle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow.compute as pc
 
-from event_recorder.analysis.handlers import handler_times
-from event_recorder.analysis.reduce import totals
-from event_recorder.analysis.timing import engine_names
 from event_recorder.schema import ENGINE_KEYS
-from event_recorder.storage.reader import Reader
+from event_recorder.views.runs import engine_names, engine_runs, registrations, run_calls
+from event_recorder.views.tables import IN_ENGINE, Row, Tables, view
+from event_recorder.views.times import HANDLER, handler_costs
 
 #: Stands for an event, between ITERATION_STARTED and ITERATION_COMPLETED.
 STEP = "(step)"
@@ -141,73 +140,70 @@ def _merge_metrics(nodes: list[Node]) -> set[Node]:
     return merged
 
 
-def workflow_of(recording: Reader) -> Workflow:
-    """That of the first process."""
-    reader = recording.each_process()[0]
-    nodes, by_attachment = _handler_nodes(reader)
-    steps = _step_nodes(reader)
-    _add_state(reader, by_attachment, steps)
-    _add_runs(reader, by_attachment)
-    names = engine_names(reader)
-    order = dict.fromkeys([*reader.table("runs", ["engine_id"]).engine_id.tolist(), *names])
+@view
+def accesses(tables: Tables) -> list[Row]:
+    """What each handler and step may read, write and run, as its source shows."""
+    return tables.rows("accesses")
+
+
+def workflow_of(tables: Tables) -> Workflow:
+    nodes, by_attachment = _handler_nodes(tables)
+    steps = _step_nodes(tables)
+    _add_state(tables, by_attachment, steps)
+    _add_runs(tables, by_attachment)
+    names = engine_names(tables)
+    order = dict.fromkeys([*(run.engine_id for run in engine_runs(tables)), *names])
     return Workflow({engine: names[engine] for engine in order}, [*nodes, *steps])
 
 
-def _handler_nodes(reader: Reader) -> tuple[list[Node], dict[HandlerKey, Node]]:
+def _handler_nodes(tables: Tables) -> tuple[list[Node], dict[HandlerKey, Node]]:
     """Handlers made anew in a loop, at one place, are one node."""
     nodes: dict[tuple[int, str, str, str | int], Node] = {}
     by_attachment: dict[HandlerKey, Node] = {}
-    for row in reader.arrow("registrations", filters=[("action", "==", "attached")]).to_pylist():
-        engine, event, name = row["target_engine_id"], row["event"], row["handler"]
-        identity = row["location"] if row["parent_seq"] is not None else row["seq"]
-        new = Node(engine, event, name, row["filter"], calls=0, location=row["location"])
-        node = nodes.setdefault((engine, event, name, identity), new)
-        by_attachment.setdefault((engine, event, row["handler_id"]), node)
-        if row["duplicate_of"] == row["handler_id"]:
+    for row in (row for row in registrations(tables) if row.action == "attached"):
+        identity = row.seq if row.parent_seq is None else row.location
+        new = Node(row.target_engine_id, row.event, row.handler, row.filter, calls=0, location=row.location)
+        node = nodes.setdefault((new.engine, new.event, new.name, identity), new)
+        by_attachment.setdefault((new.engine, new.event, row.handler_id), node)
+        if row.duplicate_of == row.handler_id:
             node.calls = None  # its calls are counted with the first
-    for times in handler_times(reader).itertuples():
-        if (found := by_attachment.get((times.engine_id, times.event, times.handler_id))) is not None:
-            found.calls = (found.calls or 0) + times.calls
-            found.seconds += times.total_s
+    for key, cost in handler_costs(tables).items():
+        if (found := by_attachment.get(key)) is not None:
+            found.calls = (found.calls or 0) + cost.calls
+            found.seconds += cost.total_s
     return list(nodes.values()), by_attachment
 
 
-def _step_nodes(reader: Reader) -> list[Node]:
-    steps = totals(
-        reader, "steps", ["engine_id", "function"], {"calls": ("seq", "count"), "ns": ("duration_ns", "sum")}
-    )
+def _step_nodes(tables: Tables) -> list[Node]:
     nodes = []
-    for step in steps.fillna({"ns": 0}).itertuples():
-        node = Node(step.engine_id, STEP, step.function, calls=step.calls, seconds=step.ns / 1e9)
-        node.writes[step.engine_id, "output"] = "state" in reader.channels
+    for step in tables.totals("steps", ["engine_id", "function"], calls=("seq", "count"), ns=("duration_ns", "sum")):
+        node = Node(step.engine_id, STEP, step.function, calls=step.calls, seconds=(step.ns or 0) / 1e9)
+        node.writes[step.engine_id, "output"] = "state" in tables.reader.channels
         nodes.append(node)
     return nodes
 
 
-def _add_state(reader: Reader, by_attachment: dict[HandlerKey, Node], steps: list[Node]) -> None:
+def _add_state(tables: Tables, by_attachment: dict[HandlerKey, Node], steps: list[Node]) -> None:
     handlers: dict[tuple[int, int], list[Node]] = {}
     for (engine, _, handler_id), node in by_attachment.items():
         handlers.setdefault((engine, handler_id), []).append(node)
 
-    def nodes_of(row: Any) -> list[Node]:
+    def nodes_of(row: Row) -> list[Node]:
         as_step = [node for node in steps if (node.engine, node.name) == (row.engine_id, row.handler)]
-        return handlers.get((row.engine_id, row.handler_id), as_step)
+        return handlers.get((row.engine_id, row.handler_id), as_step) if row.target_engine_id is not None else []
 
-    key = ["engine_id", "handler", "handler_id", "target_engine_id", "key"]
-    changes = totals(reader, "state_changes", key, {"seq": ("seq", "min")}, pc.field("key") != "output")
-    for row in changes.dropna().itertuples():
+    by = ["engine_id", "handler", "handler_id", "target_engine_id", "key"]
+    for row in tables.totals("state_changes", by, IN_ENGINE & (pc.field("key") != "output")):
         for node in nodes_of(row):
             node.writes[row.target_engine_id, row.key] = True
-    targeted = pc.field("target_engine_id").is_valid() & pc.field("engine_id").is_valid()
-    for row in totals(reader, "accesses", [*key, "access"], {"seq": ("seq", "min")}, targeted).itertuples():
+    for row in accesses(tables):
         for node in nodes_of(row):
             node.infer(row.access, row.target_engine_id, row.key)
 
 
-def _add_runs(reader: Reader, by_attachment: dict[HandlerKey, Node]) -> None:
-    runs = reader.table("runs", ["parent_seq", "engine_id"], pc.field("parent_seq").is_valid())
-    is_caller = pc.field("seq").isin(runs.parent_seq.tolist() or [-1])
-    callers = reader.table("handlers", ["seq", "engine_id", "event", "handler_id"], is_caller)
-    for row in runs.merge(callers, left_on="parent_seq", right_on="seq", suffixes=("_run", "")).itertuples():
-        if (node := by_attachment.get((row.engine_id, row.event, row.handler_id))) is not None:
-            node.runs[row.engine_id_run] = True
+def _add_runs(tables: Tables, by_attachment: dict[HandlerKey, Node]) -> None:
+    calls = tables.rows("handlers", HANDLER, seq={row.parent_seq for row in run_calls(tables)})
+    callers = {call.seq: by_attachment.get((call.engine_id, call.event, call.handler_id)) for call in calls}
+    for row in run_calls(tables):
+        if node := callers.get(row.parent_seq):
+            node.runs[row.engine_id] = True

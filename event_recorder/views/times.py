@@ -1,0 +1,167 @@
+"""Where the time went: in each epoch, in each handler, and in each kind of call."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from event_recorder.schema import BUILTIN_EVENTS
+from event_recorder.storage.reader import to_pandas
+from event_recorder.views.curves import Floats
+from event_recorder.views.runs import engine_names, registrations, run_calls
+from event_recorder.views.tables import IN_ENGINE, OUTERMOST, RUN, Row, Tables, grouped, view
+
+#: The parts of an engine's time, and the table whose rows make up each. An event lasts as long as its handlers.
+PARTS = {"data_s": "dataloader_calls", "step_s": "steps", "handlers_s": "events"}
+#: The columns that stand for one handler on one event of one engine.
+HANDLER = ("engine_id", "event", "handler_id")
+#: When a call began and ended, in nanoseconds. They read the columns `timestamp` and `duration_ns`.
+BEGIN = pc.field("timestamp").cast(pa.int64())
+END = BEGIN + pc.coalesce(pc.field("duration_ns"), pc.scalar(0))
+
+What = Literal["step", "data", "handler"]
+CALL_TABLES: dict[What, str] = {"step": "steps", "data": "dataloader_calls", "handler": "handlers"}
+
+
+def loop_rows(table: str, engine: str | None) -> Any:
+    """A filter for the rows that an engine's loop consists of: by default, those of the outermost engines."""
+    if engine is None:
+        return OUTERMOST & IN_ENGINE
+    own = pc.field("engine") == engine
+    return own & pc.field("event").isin(BUILTIN_EVENTS) if table == "events" else own
+
+
+@view
+def epoch_times(tables: Tables, engine: str | None = None) -> pd.DataFrame:
+    """The seconds of each epoch by part. `STARTED` counts towards the first epoch, and `COMPLETED` towards the last."""
+    run = list(RUN)
+    rows = pd.concat([_part_by_epoch(tables, part, engine) for part in PARTS]).dropna(subset=[*run, "epoch"])
+    first_epochs = rows[rows.iterations > 0].groupby(run).epoch.min().rename("first_epoch")
+    rows["epoch"] = np.maximum(rows.epoch, rows.join(first_epochs, on=run).first_epoch.fillna(0))
+    sums = {name: (name, "sum") for name in ("iterations", *PARTS)}
+    epochs = rows.groupby([*run, "epoch"]).agg(**sums, begin=("begin", "min"), end=("end", "max")).reset_index()
+    wall = (epochs.end - epochs.begin).astype(float) / 1e9
+    epochs["other_s"] = (wall - epochs[list(PARTS)].sum(axis=1)).clip(lower=0)
+    epochs["wall_s"] = wall
+    epochs.insert(0, "engine", epochs.engine_id.map(engine_names(tables)))
+    return epochs.sort_values("begin").drop(columns=["begin", "end"]).reset_index(drop=True)
+
+
+def _part_by_epoch(tables: Tables, part: str, engine: str | None) -> pd.DataFrame:
+    """The columns of the other parts are zero, so that the frames add up."""
+    table = PARTS[part]
+    totals = tables.arrow_totals(
+        table,
+        [*RUN, "epoch"],
+        loop_rows(table, engine),
+        using=["timestamp"],
+        ns=("duration_ns", "sum"),
+        calls=("duration_ns", "count"),
+        begin=(BEGIN, "min"),
+        end=(END, "max"),
+    )
+    rows = to_pandas(totals)
+    seconds = dict.fromkeys(PARTS, 0.0) | {part: rows.ns.fillna(0).astype(float) / 1e9}
+    return rows.assign(**seconds, iterations=rows.calls if table == "steps" else 0)
+
+
+@view
+def handler_totals(tables: Tables) -> list[Row]:
+    """The number of `calls` and their `ns`, by `engine_id`, `event`, `handler_id` and `status`."""
+    return tables.totals(
+        "handlers", [*HANDLER, "status"], seq=("seq", "min"), calls=("seq", "count"), ns=("duration_ns", "sum")
+    )
+
+
+@view
+def handler_costs(tables: Tables) -> dict[tuple[int, str, int], Row]:
+    """By `HANDLER`, the slowest first. `self_s` leaves out the engines that it ran and the events that it fired."""
+    by_handler = grouped(handler_totals(tables), *HANDLER)
+    first_calls = tables.rows(
+        "handlers", [*HANDLER, "handler", "location"], seq=[own[0].seq for own in by_handler.values()]
+    )
+    inside = _nanoseconds_inside(tables)
+    found = {}
+    for key, (first,) in grouped(first_calls, *HANDLER).items():
+        ended = [row for row in by_handler[key] if row.status in ("ran", "raised")]
+        total = sum(row.ns for row in ended) / 1e9
+        found[key] = Row(
+            engine=engine_names(tables).get(first.engine_id),
+            event=first.event,
+            handler=first.handler,
+            calls=sum(row.calls for row in ended),
+            filtered=sum(row.calls for row in by_handler[key] if row.status == "filtered"),
+            total_s=total,
+            self_s=max(total - inside[key] / 1e9, 0),
+            location=first.location,
+        )
+    return dict(sorted(found.items(), key=lambda item: -item[1].total_s))
+
+
+def _nanoseconds_inside(tables: Tables) -> Counter[tuple[int, str, int]]:
+    """What each handler spent running engines, or in events that it fired."""
+    by_call: Counter[int] = Counter()
+    began = {}
+    for row in run_calls(tables):
+        if row.action == "start":
+            began[row.engine_id] = row.timestamp
+        elif row.parent_seq is not None and row.engine_id in began:
+            by_call[row.parent_seq] += row.timestamp - began.pop(row.engine_id)
+    # An event takes time only if it has handlers, so most runs need not read the events at all.
+    if any(row.event not in BUILTIN_EVENTS for row in registrations(tables)):
+        is_fired = ~OUTERMOST & ~pc.field("event").isin(BUILTIN_EVENTS) & (pc.field("duration_ns") > 0)
+        for row in tables.totals("events", ["parent_seq"], is_fired, ns=("duration_ns", "sum")):
+            by_call[row.parent_seq] += row.ns
+    found: Counter[tuple[int, str, int]] = Counter()
+    for call in tables.rows("handlers", HANDLER, seq=by_call) if by_call else ():
+        found[call.engine_id, call.event, call.handler_id] += by_call[call.seq]
+    return found
+
+
+class Call(NamedTuple):
+    """A kind of call, in terms that two runs share."""
+
+    what: What
+    engine: str
+    event: str | None = None
+    handler: str | None = None
+
+    def __str__(self) -> str:
+        if self.what == "handler":
+            return f"{self.handler} ({self.engine}, {self.event})"
+        return f"{'step' if self.what == 'step' else 'data fetch'} ({self.engine})"
+
+
+@dataclass(frozen=True)
+class Times:
+    """How long the calls of one kind took, in seconds."""
+
+    calls: int
+    total: float
+    #: Without the slowest call, if there were several: imports, warm-up or one stall say nothing about the rest.
+    mean: float
+    median: float
+    lower_quartile: float
+
+    @classmethod
+    def of(cls, seconds: Floats) -> "Times":
+        typical = np.delete(seconds, seconds.argmax()) if len(seconds) >= 3 else seconds
+        median, lower_quartile = np.quantile(seconds, [0.5, 0.25]).tolist()
+        return cls(len(seconds), float(seconds.sum()), float(typical.mean()), median, lower_quartile)
+
+
+@view
+def call_times(tables: Tables) -> dict[Call, Times]:
+    found = {}
+    for what, table in CALL_TABLES.items():
+        by = ["engine", "event", "handler"] if what == "handler" else ["engine"]
+        chosen = IN_ENGINE & (pc.field("status") == "ran")
+        if what == "data":
+            chosen &= pc.field("call") == "next"
+        for names, rows in tables.groups(table, by, ["duration_ns"], chosen).items():
+            found[Call(what, *names)] = Times.of(rows.duration_ns / 1e9)
+    return found
