@@ -46,9 +46,11 @@ class EventRecorder:
 
     @property
     def enabled(self) -> bool:
-        return bool(active.sessions)
+        """Whether anything is being recorded. Nothing is inside a compiled function, whose graph that would split."""
+        return len(active.sessions) > 0 and not is_compiling()  # torch 2.10 cannot trace `bool` of a list
 
     @enabled_only
+    @contained
     def track_event(
         self,
         evt_type: object,
@@ -57,17 +59,7 @@ class EventRecorder:
         local_rank: int | None = None,
         comment: str = "",
     ) -> None:
-        """Add a row to the `events` table. The ranks default to this process's.
-
-        Inside a compiled function it does nothing, as it would split the graph.
-        """
-        if not is_compiling():
-            self._track(evt_type, evt_value, global_rank, local_rank, comment)
-
-    @contained
-    def _track(
-        self, evt_type: object, evt_value: object, global_rank: int | None, local_rank: int | None, comment: object
-    ) -> None:
+        """Add a row to the `events` table. The ranks default to this process's."""
         ranks = {"global_rank": global_rank, "local_rank": local_rank}
         row = {
             "event": event_name(evt_type),
@@ -82,8 +74,11 @@ class EventRecorder:
     @contained
     def track_load_dataloader_call(self, name: str, dataloaders: Iterable[object]) -> None:
         """Add a `load` row to the `dataloader_calls` table, for a list of loaders or a single one."""
-        loaders = dataloaders.values() if isinstance(dataloaders, dict) else dataloaders
-        lengths = [length_of(each) for each in (loaders if isinstance(dataloaders, list | tuple | dict) else [loaders])]
+        if isinstance(dataloaders, dict):
+            dataloaders = list(dataloaders.values())
+        elif not isinstance(dataloaders, list | tuple):
+            dataloaders = [dataloaders]
+        lengths = [length_of(loader) for loader in dataloaders]
         active.start_writing()
         engine = local.lane.scope.engine
         done = 0 if engine is None else int(engine.state.iteration)

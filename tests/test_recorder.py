@@ -6,7 +6,7 @@ import torch
 from ignite.engine import Engine, Events
 
 import event_recorder as er
-from tests.support import idle, rows, validated_training
+from tests.support import idle, needs, rows, validated_training
 
 
 def test_disabled_it_does_nothing():
@@ -32,6 +32,20 @@ def test_enabled_only_gates_any_method():
     assert tool.work(1) is None
     tool.enabled = True
     assert tool.work(1) == 2
+
+
+@needs("torch", "2.3", "`torch.compiler.is_compiling`")
+def test_inside_a_compiled_function_it_is_disabled(recording):
+    recorder = er.get_recorder()
+
+    def total(values):
+        recorder.track_event("summed")
+        recorder.track_load_dataloader_call("train", [[1]])
+        return values.sum(), recorder.enabled
+
+    assert torch.compile(total, backend="eager", fullgraph=True)(torch.ones(2)) == (2, False)
+    assert total(torch.ones(2)) == (2, True)
+    assert (recorder.count_events("summed"), len(recorder.train_dataloader_calls)) == (1, 1)
 
 
 def test_tracked_values_come_back_decoded(recording):
