@@ -60,7 +60,7 @@ kills: $(READY)  ## Kill a training process at 500 random moments
 signals: $(READY)  ## Interrupt training with 1,000 signals from a real timer
 	$(BIN)/pytest tests/probes/test_interruptions.py --signals timer
 
-windows: $(READY)  ## The storage and engine tests on Windows Python. Needs wine and micromamba
+windows: $(READY)  ## The storage, engine and launcher tests on Windows Python. Needs wine and micromamba
 	$(BIN)/python tests/windows/run.py $(OPTIONS)
 
 upstream: $(READY)  ## Ignite's own tests and examples and a MONAI trainer, recorded and not
@@ -69,7 +69,7 @@ upstream: $(READY)  ## Ignite's own tests and examples and a MONAI trainer, reco
 finetune: $(READY)  ## Fine-tune a pretrained DistilBERT, recorded and not. It downloads the model
 	$(BIN)/python tests/upstream/finetune.py
 
-ecosystem: $(READY)  ## What `check` says of Ignite's own examples, on small stand-in data
+ecosystem: $(READY)  ## What `check` says of Ignite's own examples and MONAI's workflow tests
 	$(BIN)/python tests/upstream/ecosystem.py $(OPTIONS)
 
 faults: $(READY)  ## Score `check` on folders of scripts. OPTIONS=--reuse scores the last recordings again

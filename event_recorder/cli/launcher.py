@@ -3,6 +3,8 @@
 import os
 import secrets
 import shlex
+import shutil
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -71,8 +73,12 @@ def _judge(args: Namespace) -> Callable[[list[Path]], bool]:
 
 
 def _run(command: list[str], variables: dict[str, str]) -> signals.Exit:
+    program, *arguments = command
+    if sys.platform == "win32":
+        # Windows looks beside this process's executable before PATH, and there finds the Python outside the venv.
+        program = shutil.which(program) or program
     try:
-        return signals.run_to_end(command, variables)
+        return signals.run_to_end([program, *arguments], variables)
     except OSError as error:
         hint = f"; try: event-recorder run -- python {shlex.join(command)}" if command[0].endswith(".py") else ""
         raise RecorderError(f"cannot run {command[0]}: {error.strerror}{hint}") from None

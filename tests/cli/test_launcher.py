@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
@@ -75,6 +77,17 @@ def test_options_become_variables_over_those_that_are_set(cli, monkeypatch, tmp_
     assert {name: seen[name] for name in expected} == expected
     assert status == 0
     assert "nothing was recorded" in err
+
+
+def test_python_is_that_of_the_active_virtual_environment(tmp_path):
+    venv.create(tmp_path / "venv")
+    scripts = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin")
+    libraries = [str(Path(er.__file__).parent.parent), sysconfig.get_path("purelib")]
+    activated = {"PATH": os.pathsep.join([str(scripts), os.environ["PATH"]]), "PYTHONPATH": os.pathsep.join(libraries)}
+    command = [scripts / "python", "-m", "event_recorder", "run", "--", "python", "-c", "import sys; print(sys.prefix)"]
+    done = subprocess.run(command, env=os.environ | activated, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert Path(done.stdout.strip()).samefile(tmp_path / "venv")
 
 
 @pytest.mark.parametrize(

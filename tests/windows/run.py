@@ -1,4 +1,4 @@
-"""Run the storage and engine tests on real Windows Python, under Wine. Use `make windows`.
+"""Run the storage, engine and launcher tests on real Windows Python, under Wine. Use `make windows`.
 
 It needs `wine` and `micromamba`. Python comes from conda-forge and the wheels from PyPI, into .cache/windows.
 Arguments go to pytest.
@@ -14,8 +14,9 @@ ROOT = Path(__file__).absolute().parent.parent.parent
 CACHE = ROOT / ".cache" / "windows"
 PYTHON = CACHE / "python"
 PACKAGES = PYTHON / "Lib" / "site-packages"
-TESTS = "tests/storage tests/probes/engine tests/probes/data/test_tensors.py"
-# Wine's own versions of these lack functions that torch calls as it is imported.
+TESTS = "tests/storage tests/probes/engine tests/probes/data/test_tensors.py tests/cli/test_launcher.py"
+# Wine's own versions of these lack functions that torch calls as it is imported. They remain the second choice, for
+# programs outside Python's folder, such as a virtual environment's.
 NATIVE_LIBRARIES = ("msvcp140", "vcruntime140", "vcruntime140_1", "concrt140", "ucrtbase")
 
 
@@ -49,7 +50,7 @@ def main():
         "WINEPREFIX": str(CACHE / "wine"),
         "WINEDEBUG": "-all",
         "WINEPATH": windows_path(PYTHON / "Library" / "bin"),
-        "WINEDLLOVERRIDES": ";".join(f"{name}=n" for name in NATIVE_LIBRARIES),
+        "WINEDLLOVERRIDES": ";".join(f"{name}=n,b" for name in NATIVE_LIBRARIES),
         "PYTHONPYCACHEPREFIX": windows_path(CACHE / "bytecode"),
     }
     if not (CACHE / "wine").exists():
