@@ -12,6 +12,8 @@ from setuptools import Distribution, Extension
 
 PACKAGE = Path("event_recorder/stats")
 SOURCE = Path(__file__).resolve().parent / PACKAGE / "_kernel.c"
+# The name that every Python looks for. Python 3.15 would add the platform to it.
+LIBRARY = "_kernel.pyd" if os.name == "nt" else "_kernel.abi3.so"
 # Fused multiply-adds would make the last bit depend on the processor. `openmp-simd` needs no OpenMP library.
 FLAGS = ["/std:c11"] if os.name == "nt" else ["-O3", "-g0", "-fopenmp-simd", "-ffp-contract=off", "-fno-trapping-math"]
 
@@ -40,7 +42,7 @@ def build_in_place():
     with tempfile.TemporaryDirectory() as folder:
         library = compile_kernel(folder)
         if library is not None:
-            target = SOURCE.with_name(library.name)
+            target = SOURCE.with_name(LIBRARY)
             target.unlink(missing_ok=True)  # writing over it would crash a process that has it loaded
             shutil.copy(library, target)
     return library is not None
@@ -62,7 +64,7 @@ class KernelHook(BuildHookInterface):
         if version == "editable":
             build_in_place()
         elif (library := compile_kernel(self.folder.name)) is not None:
-            build_data["force_include"][str(library)] = (PACKAGE / library.name).as_posix()
+            build_data["force_include"][str(library)] = (PACKAGE / LIBRARY).as_posix()
             build_data.update(pure_python=False, tag=f"cp310-abi3-{platform_tag()}")
 
     def finalize(self, version, build_data, artifact_path):

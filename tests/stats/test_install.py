@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,8 @@ def test_one_wheel_serves_every_python(tmp_path, source, program):
     call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=source)
     (wheel,) = source.glob("dist/*.whl")
     assert "-cp310-abi3-" in wheel.name
+    with zipfile.ZipFile(wheel) as archive:
+        assert "event_recorder/stats/_kernel.abi3.so" in archive.namelist()
     assert "compiled kernel" in installed_version(tmp_path, wheel)
 
 
