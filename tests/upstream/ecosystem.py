@@ -1,7 +1,8 @@
-"""Check Ignite's own examples, to see what the rules say of code that was not written for them. Use `make ecosystem`.
+"""Check other people's programs, to see what the rules say of code not written for them. Use `make ecosystem`.
 
-They come from Ignite's source package on PyPI, into .cache/upstream, and run unchanged on small stand-in data. The
-others need a GPU, a TPU, a tracking service, or a pretrained model and its data.
+Ignite's examples and MONAI's workflow tests come from their source packages on PyPI, into .cache/upstream, and run
+unchanged. The examples get small stand-in data; Ignite's others need a GPU, a TPU, a tracking service, or a pretrained
+model and its data. The templates of Ignite's code generator are in no package registry.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import tempfile
 from fnmatch import fnmatch
 from importlib.metadata import version
 
-from run import CACHE, HERE, ignite_source, installed
+from run import CACHE, HERE, installed, source_of
 
 import event_recorder as er
 
@@ -41,6 +42,13 @@ EXAMPLES = {
     "fashion-mnist": "notebooks/FashionMNIST.ipynb",
     "time-profiler": "notebooks/HandlersTimeProfiler_MNIST.ipynb",
 }
+#: By name: the file among MONAI's integration tests, its class, and the method that trains once.
+WORKFLOWS = {
+    "monai-segmentation": "test_integration_workflows.py IntegrationWorkflows train_and_infer",
+    "monai-gan": "test_integration_workflows_gan.py IntegrationWorkflowsGAN test_training",
+    "monai-adversarial": "test_integration_workflows_adversarial.py IntegrationWorkflowsAdversarialTrainer "
+    "test_training",
+}
 #: Findings that are right about an example, as `kind:subject`.
 TRUE_FINDINGS = {
     # It assigns its PACT activation to a QuantReLU that is already built, which never calls it.
@@ -52,30 +60,40 @@ TRUE_FINDINGS = {
 TIMING = ["slow-data", "slow-handler", "slowing-down"]
 
 
-def libraries():
+def ignite_example(name):
+    """The arguments for Python, and the folders of the libraries that it needs."""
+    file, *arguments = EXAMPLES[name].split()
+    example = source_of("pytorch-ignite", "0.5.5") / "examples" / file
     minor = int(version("torch").split(".")[1]) + 15  # torchvision 0.17 goes with torch 2.2
-    return [
+    libraries = [
         installed(
             f"torchvision==0.{minor}.*", "fire", "termcolor", "seaborn", "brevitas", "dependencies<2.1", "unfoldNd"
         ),
         installed("gymnasium", "farama-notifications", "cloudpickle"),
     ]
+    return [HERE / "stand_ins.py", example, *arguments], libraries
 
 
-def record(command, folder):
+def monai_workflow(name):
+    file, *arguments = WORKFLOWS[name].split()
+    source = source_of("monai", "1.5.2")  # later source packages have no tests
+    libraries = [source, installed("nibabel", "scikit-image", "lazy-loader", "tensorboard", "absl-py")]
+    return [HERE / "monai_workflows.py", source / "tests" / "integration" / file, *arguments], libraries
+
+
+def record(name, folder):
     """Returns the end of its output if it failed."""
     shutil.rmtree(folder, ignore_errors=True)
-    file, *arguments = command.split()
+    arguments, libraries = ignite_example(name) if name in EXAMPLES else monai_workflow(name)
     variables = {
         "IGNITE_DEV_DEBUG": "1",
         "IGNITE_DEV_DEBUG_DIR": str(folder),
-        "PYTHONPATH": os.pathsep.join([str(HERE.parent.parent), *map(str, libraries())]),
+        "PYTHONPATH": os.pathsep.join([str(HERE.parent.parent), *map(str, libraries)]),
         "MPLBACKEND": "Agg",
         "OMP_NUM_THREADS": "1",
     }
-    example = ignite_source("0.5.5") / "examples" / file
     with tempfile.TemporaryDirectory() as cwd:
-        launch = [sys.executable, HERE / "stand_ins.py", example, *arguments]
+        launch = [sys.executable, *arguments]
         done = subprocess.run(launch, cwd=cwd, env=os.environ | variables, capture_output=True, text=True)
     return done.stderr[-1500:] if done.returncode else None
 
@@ -85,11 +103,11 @@ def main():
     parser.add_argument("--only", nargs="+", default=["*"], metavar="GLOB")
     parser.add_argument("--reuse", action="store_true", help="check the recordings that exist, and make the rest")
     args = parser.parse_args()
-    names = [name for name in EXAMPLES if any(fnmatch(name, glob) for glob in args.only)]
+    names = [name for name in EXAMPLES | WORKFLOWS if any(fnmatch(name, glob) for glob in args.only)]
     alarmed = []
     for name in names:
         folder = CACHE / "recordings" / name
-        if not (args.reuse and folder.exists()) and (failure := record(EXAMPLES[name], folder)):
+        if not (args.reuse and folder.exists()) and (failure := record(name, folder)):
             print(f"{name}: DID NOT RUN\n{failure}", flush=True)
             alarmed.append(name)
             continue
@@ -102,7 +120,7 @@ def main():
         ]:
             print(*unexpected, sep="\n", flush=True)
             alarmed.append(name)
-    print(f"\n{len(names) - len(alarmed)} of {len(names)} examples ran without a false alarm.", *alarmed)
+    print(f"\n{len(names) - len(alarmed)} of {len(names)} programs ran without a false alarm.", *alarmed)
     return int(bool(alarmed))
 
 

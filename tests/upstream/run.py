@@ -48,10 +48,12 @@ def installed(*requirements):
     return target
 
 
-def ignite_source(version):
-    target = CACHE / f"source-{version}"
-    if not target.exists():
-        pip("download", "--no-deps", "--no-binary", "pytorch-ignite", "-d", target, f"pytorch-ignite=={version}")
+def source_of(package, version):
+    target = CACHE / f"source-{package}-{version}"
+    if not any(target.glob("*.tar.gz")):
+        # pip builds the package's metadata, for which an isolated build of MONAI would download torch again.
+        options = ["--no-deps", "--no-build-isolation", "--no-binary", package]
+        pip("download", *options, "--dest", target, f"{package}=={version}")
         with tarfile.open(next(target.glob("*.tar.gz"))) as archive:
             archive.extractall(target, filter="data")
     return next(path for path in target.iterdir() if path.is_dir())
@@ -85,7 +87,8 @@ def outcomes(done, folder):
 
 
 def engine_tests(version, tests_from):
-    source, library = ignite_source(tests_from), installed(f"pytorch-ignite=={version}")
+    source = source_of("pytorch-ignite", tests_from)
+    library = installed(f"pytorch-ignite=={version}")
     options = ["-q", "-p", "no:cacheprovider", "-m", "not distributed and not tpu", "--junitxml={folder}/junit.xml"]
     with tempfile.TemporaryDirectory() as tests:  # away from the source's own copy of the package
         os.symlink(source / "tests", Path(tests) / "tests")
@@ -95,7 +98,7 @@ def engine_tests(version, tests_from):
 
 def main():
     gym = installed("gymnasium", "farama-notifications", "cloudpickle")
-    examples = ignite_source("0.5.5") / "examples" / "reinforcement_learning"
+    examples = source_of("pytorch-ignite", "0.5.5") / "examples" / "reinforcement_learning"
     results = [
         both_ways(name, ["-c", SEEDED, examples / name, "--max-episodes", "40", "--log-interval", "10"], [gym])
         for name in ("reinforce.py", "actor_critic.py")
