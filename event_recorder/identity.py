@@ -2,10 +2,9 @@
 
 import functools
 import itertools
-import operator
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Generic, TypeGuard, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -106,20 +105,6 @@ def _split(thing: object) -> tuple[object, Hashable]:
 
 
 engine_ids, handler_ids, model_ids, optimizer_ids, scheduler_ids = (Numbering() for _ in range(5))
-
-
-def reduce_to(original: object) -> tuple[object, ...]:
-    """A `__reduce__` by which something of ours is copied and pickled as the thing that it stands for."""
-    return operator.getitem, ((original,), 0)
-
-
-class StandIn(functools.partial[object]):
-    """A callable of ours in the place of one of the user's."""
-
-    __wrapped__: Callable[..., object]
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return reduce_to(self.__wrapped__)
 
 
 def callable_name(function: object) -> str:

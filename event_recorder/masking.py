@@ -12,53 +12,24 @@ _ALWAYS = re.compile(r"secret|passw(or)?d|passphrase|credential|authori[sz]ation
 _ENDINGS = frozenset({"token", "key", "auth", "pwd", "pass", "cookie", "bearer", "sig", "signature"})
 _FILLERS = frozenset({"value", "val", "string", "str", "header"})
 _HARMLESS_BEFORE = frozenset(
-    [
-        "pad",
-        "eos",
-        "bos",
-        "unk",
-        "mask",
-        "cls",
-        "sep",
-        "special",
-        "start",
-        "end",
-        "next",
-        "last",
-        "first",
-        "per",
-        "to",
-        "sort",
-        "metric",
-        "score",
-        "label",
-        "target",
-        "image",
-        "text",
-        "data",
-        "input",
-        "output",
-        "loss",
-        "monitor",
-        "batch",
-        "model",
-        "state",
-        "cache",
-        "column",
-        "forward",
-        "backward",
-        "single",
-        "second",
-        "low",
-        "high",
-    ]
+    {
+        *("pad", "eos", "bos", "unk", "mask", "cls", "sep", "special", "start", "end", "next", "last", "first"),
+        *("per", "to", "sort", "metric", "score", "label", "target", "image", "text", "data", "input", "output"),
+        *("loss", "monitor", "batch", "model", "state", "cache", "column", "forward", "backward", "single"),
+        *("second", "low", "high"),
+    }
 )
+
 _URL_PASSWORD = re.compile(r"(?<=://)(?:([^/\s:@]*):)?[^/\s]+@")
 _SCHEME = re.compile(r"\b(Bearer|Basic) +[\w.~+/=-]{6,}|\b(bearer) +(?=\S*\d)[\w.~+/=-]{6,}")
 _KNOWN_PREFIX = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA|wandb_v1_)(?=[\w-]*[A-Z\d])[\w-]{16,}"
 )
-_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,100})(?:\\*["']?\s*:\s*|=|\s+=\s+(?=["']))""")
+_NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,100})(?:\\*["']?\s*:\s*|[ \t]*=(?!=)[ \t]*)""")
+#: In `Authorization: Token x`, the secret is the second word.
+_SCHEME_NAME = re.compile(r"[A-Za-z][\w-]{1,30} +(?=[^\s,;])")
+#: In a traceback's line of source, as in `key = batch[0]`, the value is code.
+_CODE = re.compile(r"(?<=\s)[A-Za-z_][\w.]*[(\[]")
 _VALUE = re.compile(r"""(\\*["'])(.*?)(?:(?<!\\)\1|$)|[^\s"'&,;(){}\[\]]+""")
 
 
@@ -82,8 +53,10 @@ def mask_text(text: str) -> str:
     text = _KNOWN_PREFIX.sub(MASK, text)
     pieces, done = [], 0
     for name in _NAME.finditer(text):
-        value = _VALUE.match(text, name.end())
-        if value is not None and name.start() >= done and is_secret(name[1]):
+        if name.start() < done or not is_secret(name[1]) or _CODE.match(text, name.end()):
+            continue
+        scheme = _SCHEME_NAME.match(text, name.end()) if "authori" in name[1].lower() else None
+        if (value := _VALUE.match(text, (scheme or name).end())) is not None:
             start, end = value.span(2) if value[1] else value.span()
             pieces += [text[done:start], MASK]
             done = end

@@ -16,10 +16,11 @@ def kept_checkpoints(recording: Readable) -> pd.DataFrame:
     `epoch` and `iteration` are the outermost engine's, and null for a file that was saved outside any run.
     """
     rows = recording.pinned().table("checkpoints").sort_values("timestamp", kind="stable")
-    rows = rows[rows.file.notna()].fillna({"folder": ""})
+    rows = rows[rows.file.notna()].fillna({"folder": "", "old_folder": ""})
     kept = surviving(rows.itertuples())
     chosen = rows.loc[[row.Index for row in kept.values()]]
-    chosen = chosen.assign(file=[file for _, file in kept], epoch=chosen.root_epoch, iteration=chosen.root_iteration)
+    chosen = chosen.assign(folder=[folder for folder, _ in kept], file=[file for _, file in kept])
+    chosen = chosen.assign(epoch=chosen.root_epoch, iteration=chosen.root_iteration)
     return chosen[_COLUMNS].reset_index(drop=True)
 
 
@@ -27,10 +28,10 @@ def surviving(rows: Iterable[Any]) -> dict[tuple[str, str], Any]:
     """Replay rows of `checkpoints`. Returns the row that saved each remaining file, by folder and name."""
     files: dict[tuple[str, str], Any] = {}
     for row in rows:
-        if row.action in ("saved", "removed"):
+        if row.action in ("saved", "removed", "overwriting"):
             files.pop((row.folder, row.file), None)
         if row.action == "saved":
             files[row.folder, row.file] = row
-        elif row.action == "renamed" and (row.folder, row.old_file) in files:
-            files[row.folder, row.file] = files.pop((row.folder, row.old_file))
+        elif row.action == "renamed" and (old := (row.old_folder or row.folder, row.old_file)) in files:
+            files[row.folder, row.file] = files.pop(old)
     return files

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from event_recorder.api import activation
+from event_recorder.interrupts import tolerating
 from event_recorder.recorder import EventRecorder
 from event_recorder.runtime.active import active
 from event_recorder.runtime.session import Session
@@ -19,6 +20,7 @@ from event_recorder.settings import Settings, parse_count, parse_directory, pars
 
 if TYPE_CHECKING:
     from event_recorder.recording import Recording
+    from event_recorder.storage.manifest import Manifest
 
 _recorder = EventRecorder()
 
@@ -63,6 +65,7 @@ def record(
 
     activation.start_from_environment()
     ended = "exception"
+    recording = None
     try:
         activation.begin(block)
         active.start_writing()
@@ -78,6 +81,23 @@ def record(
         raise
     finally:
         active.end(block, ended)
+        if directory is not None and recording is not None and block.left_no_rows is not None:
+            _take_back(recording, block.left_no_rows)
+
+
+def _take_back(recording: "Recording", manifest: "Manifest") -> None:
+    """A block that recorded nothing leaves no run behind. Its `Recording` stays readable, from a temporary folder."""
+    folder = recording.reader.folder
+    if manifest.world_size == 1 and folder.process_names() != [manifest.process]:
+        return  # its children did the work, or earlier attempts did
+    root = Path(tempfile.mkdtemp(prefix="event-recorder-"))
+    weakref.finalize(recording, _remove, root, os.getpid())
+    with tolerating(OSError):
+        (root / folder.path.name).mkdir()
+        shutil.move(folder.manifest(manifest.process), root / folder.path.name)
+        recording.reader = type(recording.reader)(root / folder.path.name)
+        if manifest.world_size == 1:  # another rank may be about to join
+            shutil.rmtree(folder.path)
 
 
 def _remove(folder: Path, owner: int) -> None:

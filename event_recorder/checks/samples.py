@@ -13,39 +13,33 @@ _SHOWN_INDICES = 64
 
 
 def indices_of_step(run: Evidence, at: Row) -> str:
-    """Which samples the batch held in the step of this row: a sentence with a space in front, or nothing."""
-    if not run.count("batch_indices"):
-        return ""
-    batch = run.first("batch_indices", engine_id=at.engine_id, engine_run=at.engine_run, iteration=at.iteration)
-    return _indices_sentence("The batch", batch, "batch_indices")
-
-
-def indices_of_nonfinite(run: Evidence, leaf: Row) -> str:
-    """Likewise for a row of `tensors`: just the samples that are not finite in it, if these are known."""
-    step = {"engine_id": leaf.engine_id, "engine_run": leaf.engine_run, "iteration": leaf.iteration}
-    for broken in run.rows("nonfinite_samples", path=leaf.path, **step):
-        where = "this index" if len(broken.indices) == 1 else "these indices"
-        return f" They are at {where} of the loader's data set: {listing(map(str, broken.indices), _SHOWN_INDICES)}."
-    return indices_of_step(run, leaf)
-
-
-def indices_of_error(run: Evidence, error: Row) -> str:
-    """Likewise, if this row of `errors` came from a step or a fetch."""
-    for batch in run.rows("failed_batches", engine_id=error.engine_id, engine_run=error.engine_run):
-        if batch.during == "fetch":  # it is written when the run ends, so it belongs to the run's last error
-            return _indices_sentence("The batch that was being fetched", batch, "failed_batches")
-        if batch.iteration == error.iteration:
-            return _indices_sentence("The batch", batch, "failed_batches")
-    return ""
-
-
-def _indices_sentence(subject: str, batch: Row | None, table: str) -> str:
+    """Which samples the batch held in the step or fetch of this row: a sentence with a space in front, or nothing."""
+    batch = _batch_at(run, at)
     if batch is None:
         return ""
     shown = ", ".join(map(str, batch.indices[:_SHOWN_INDICES]))
     if batch.count > _SHOWN_INDICES:
-        shown += f" and {batch.count - _SHOWN_INDICES:,} more, which are in the table {table}"
+        shown += f" and {batch.count - _SHOWN_INDICES:,} more, which are in the table batch_indices"
+    subject = "The batch that was being fetched" if batch.reason == "fetch" else "The batch"
     return f" {subject} holds these indices of the loader's data set: {shown}."
+
+
+indices_of_error = indices_of_step
+
+
+def indices_of_nonfinite(run: Evidence, leaf: Row) -> str:
+    """Likewise for a row of `tensors`: just the samples that are not finite, if their places are certain."""
+    batch = _batch_at(run, leaf)
+    if batch is None or not batch.nonfinite_indices:
+        return indices_of_step(run, leaf)
+    where = "this index" if len(batch.nonfinite_indices) == 1 else "these indices"
+    shown = listing(map(str, batch.nonfinite_indices), _SHOWN_INDICES)
+    return f" They are at {where} of the loader's data set: {shown}."
+
+
+def _batch_at(run: Evidence, at: Row) -> Row | None:
+    rows = run.rows("batch_indices", engine_id=at.engine_id, engine_run=at.engine_run, iteration=at.iteration)
+    return max(rows, key=lambda row: bool(row.nonfinite_indices), default=None)
 
 
 @view

@@ -13,10 +13,12 @@ class FakeData(Observer):
     def __init__(self) -> None:
         self._first_batches: ByIdentity[tuple[object]] = ByIdentity()
 
-    def fetch(self, run: Run, batches: Iterator[object]) -> Iterator[object]:
-        return map(partial(self._next, run), [batches])  # lazily, so that a real fetch is timed as one
+    def before_fetch(self, run: Run) -> None:
+        batches: Any = run.engine._dataloader_iter
+        run.engine._dataloader_iter = map(partial(self._next, run), [batches])  # lazily, to be timed as a fetch
 
     def _next(self, run: Run, batches: Iterator[object]) -> object:
+        run.engine._dataloader_iter = batches
         first = self._first_batches.get(run)
         # An epoch of unknown length has to be read to its end once, or it would have none.
         if first is None or run.engine.state.epoch_length is None:

@@ -51,6 +51,8 @@ class Printer:
             site = stream.sites.get(site_id)
             if op & 0xF0 == CLOSE or site is None or site.table is None or site.table not in TRACED:
                 return
+            if op == records.PENDING and TABLES[site.table].grouped:  # a draft
+                return
             self._seq += 1
             scope = local.lane.scope
             common = {

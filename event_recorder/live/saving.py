@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,8 +16,8 @@ from event_recorder.introspect.python.values import children, leaves
 from event_recorder.introspect.torch.modules import parameters_in, weights_of
 from event_recorder.introspect.torch.tensors import host_number, is_array, is_numpy, is_tensor
 from event_recorder.live.images import as_images, write_grid
-from event_recorder.probes.hooks import Observer, StepCall
-from event_recorder.probes.optim.optimizer import uses_scaler
+from event_recorder.probes.hooks import Observer
+from event_recorder.probes.optim.optimizer import current_scale
 from event_recorder.probes.run import Run
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.session import Session
@@ -57,13 +58,13 @@ class SaveIterations(Observer):
         self._can_draw = True
 
     @contextmanager
-    def around_step(self, run: Run, step: StepCall) -> Iterator[None]:
+    def around_step(self, run: Run) -> Iterator[None]:
         chosen = run.outermost is None and run.iteration in self._iterations
         if chosen:
-            self._save(run, "batch", step.batch)
+            self._save(run, "batch", run.engine.state.batch)
         yield
         if chosen:
-            self._save(run, "output", step.output)
+            self._save(run, "output", run.engine.state.output)
 
     @contained
     def _save(self, run: Run, source: str, value: Any) -> None:
@@ -87,11 +88,11 @@ class SaveNonFinite(Observer):
         self._done = False
 
     @contextmanager
-    def around_step(self, run: Run, step: StepCall) -> Iterator[None]:
-        before = None if self._done else self._snapshot(run, step.batch)
+    def around_step(self, run: Run) -> Iterator[None]:
+        before = None if self._done else self._snapshot(run, run.engine.state.batch)
         yield
         if before is not None:
-            self._save_if_broken(run, step.output, before)
+            self._save_if_broken(run, run.engine.state.output, before)
 
     @contained
     def _snapshot(self, run: Run, batch: Any) -> dict[str, Any]:
@@ -119,14 +120,12 @@ class SaveFailingBatch(Observer):
         self._saved: set[str] = set()
 
     @contextmanager
-    def around_step(self, run: Run, step: StepCall) -> Iterator[None]:
-        batch = self._copy(step.batch)  # the step may change it, and a failed device gives nothing back
-        try:
-            yield
-        except Exception:
+    def around_step(self, run: Run) -> Iterator[None]:
+        batch = self._copy(run.engine.state.batch)  # the step may change it, and a failed device gives nothing back
+        yield
+        if isinstance(sys.exc_info()[1], Exception) and run.engine.state.output is None:
             self._save(run, "raised", batch)
-            raise
-        self._save_if_broken(run, step.output, batch)
+        self._save_if_broken(run, run.engine.state.output, batch)
 
     @contained
     def _copy(self, batch: object) -> object:
@@ -157,5 +156,5 @@ def _is_finite(run: Run, output: object) -> bool:
     if not all(number is None or math.isfinite(number) for number in numbers):
         return False
     parameters = [parameter for _, model in run.models for parameter in parameters_in(model)]
-    gradients = [] if uses_scaler() else [parameter.grad for parameter in parameters]
+    gradients = [] if current_scale() is not None else [parameter.grad for parameter in parameters]
     return not (summarise([*parameters, *gradients]).result()[:, NONFINITE] > 0).any()

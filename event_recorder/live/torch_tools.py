@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 
 import torch
 
-from event_recorder.probes.hooks import Observer, StepCall
+from event_recorder.probes.hooks import Observer
 from event_recorder.probes.run import Run
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.session import Session
@@ -67,5 +67,5 @@ class Profile(_Window):
     def around_handler(self, run: Run, handler: str, event: str) -> AbstractContextManager[object]:
         return self._range(handler)
 
-    def around_step(self, run: Run, step: StepCall) -> AbstractContextManager[object]:
+    def around_step(self, run: Run) -> AbstractContextManager[object]:
         return self._range(f"{run.name} step")

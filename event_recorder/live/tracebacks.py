@@ -12,7 +12,7 @@ from itertools import groupby
 from types import FrameType, TracebackType
 from typing import Any, cast
 
-from event_recorder.introspect.python.frames import PACKAGE, is_machinery, is_users
+from event_recorder.introspect.python.frames import is_machinery, is_ours, is_users
 from event_recorder.probes.engines import name_of
 from event_recorder.runtime.patching import Patches
 from event_recorder.schema import event_name
@@ -46,11 +46,11 @@ def set_recording(recording: bool) -> None:
 def _update_hooks() -> None:
     if are_short() and _State.hooks is None:
         hooks = _State.hooks = Patches()
-        hooks.wrap(sys, "excepthook", _excepthook)
-        hooks.wrap(threading, "excepthook", _thread_excepthook)
+        hooks.hook(sys, "excepthook", _excepthook)
+        hooks.hook(threading, "excepthook", _thread_excepthook)
         shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         if shell is not None:
-            hooks.wrap(shell, "showtraceback", _showtraceback)
+            hooks.hook(shell, "showtraceback", _showtraceback)
     elif not are_short() and _State.hooks is not None:
         _State.hooks.undo()
         _State.hooks = None
@@ -122,7 +122,7 @@ def _shorten(traceback: TracebackType | None) -> TracebackType | None:
         stretch = list(group)
         if not hidden:
             kept += stretch
-        elif not all(entry.tb_frame.f_code.co_filename.startswith(PACKAGE) for entry in stretch):
+        elif not all(is_ours(entry.tb_frame.f_code.co_filename) for entry in stretch):
             kept.append(_stand_in([entry.tb_frame for entry in stretch], users))
     short = None
     for entry in reversed(kept + entries[-1:]):  # the frame that raised stays, whoever's it is

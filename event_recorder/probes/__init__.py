@@ -1,7 +1,9 @@
 """Reversible patches of Ignite and torch. They record facts and judge nothing."""
 
+from functools import partial
 from importlib import import_module
 
+from event_recorder.introspect.torch.compiler import is_compiling, never_compile
 from event_recorder.runtime.patching import Patches
 
 #: Each has an `install(patches)`. Before a step, probes are called in this order, and after it in reverse.
@@ -10,6 +12,7 @@ _MODULES = (
     "engine.dataloader",
     "engine.exceptions",
     "engine.registrations",
+    "engine.incidents",
     "data.tensors",
     "process.memory",
     "process.cpu_times",
@@ -31,15 +34,15 @@ _MODULES = (
     "data.indices",
     "data.passes",
     "checkpoints.files",
+    "checkpoints.kept",
     "checkpoints.loads",
     "metrics.objects",
     "checkpoints.snapshots",
-    "process.facts",
-    "process.collectives",
     "model.layers",  # last, so that it follows the step and no other probe
 )
 
 
 def install(patches: Patches) -> None:
+    patches.when_imported("torch._dynamo", partial(never_compile, is_compiling.__code__))
     for name in _MODULES:
         import_module(f"{__name__}.{name}").install(patches)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,19 +34,15 @@ class _Copy(NamedTuple):
     event: Any
 
 
-class _Amendment(NamedTuple):
-    """A column of a site's row that is waiting for its number."""
-
-    site: Site
-    column: str
+class _Receiver(NamedTuple):
+    receive: Callable[..., None]
 
     def fill(self, matrix: bytes) -> None:
-        (number,) = array("d", matrix)
-        self.site.amend(**{self.column: number})
+        self.receive(*array("d", matrix))
 
 
 class _Transfer(NamedTuple):
-    rows: list[tuple[Pending | _Amendment, Numbers]]
+    rows: list[tuple[Pending | _Receiver, Numbers]]
     copies: list[_Copy]
 
     def write(self) -> None:
@@ -55,7 +52,7 @@ class _Transfer(NamedTuple):
 
 @dataclass
 class _Queue:
-    waiting: list[tuple[Pending | _Amendment, Numbers]] = field(default_factory=list)
+    waiting: list[tuple[Pending | _Receiver, Numbers]] = field(default_factory=list)
     under_way: deque[_Transfer] = field(default_factory=deque)
 
 
@@ -89,15 +86,25 @@ def emit_values(site: Site, values: list[Any]) -> None:
     emit(site, numbers)
 
 
+def when_on_host(values: list[Any], receive: Callable[..., None]) -> None:
+    """Call `receive(*values)` once those that are tensors have become numbers, without waiting for them."""
+    if _HOST_TYPES.issuperset(map(type, values)):
+        receive(*values)
+        return
+    numbers = Numbers(1, len(values))
+    for column, value in enumerate(values):
+        numbers.put((0, column), value)
+    fill(_Receiver(receive), numbers)
+
+
 def emit_row(table: str, row: Row, column: str, tensor: torch.Tensor) -> None:
     """As `write_row`, where one column's number is on a device. This suits rare rows."""
-    site, numbers = Site(table, row), Numbers(1, 1)
+    site = Site(table, row)
     write_site(site)
-    numbers.put((0, 0), tensor)
-    fill(_Amendment(site, column), numbers)
+    when_on_host([tensor], lambda number: site.amend(**{column: number}))
 
 
-def fill(pending: Pending | _Amendment, numbers: Numbers) -> None:
+def fill(pending: Pending | _Receiver, numbers: Numbers) -> None:
     global has_used_device
     if not numbers.waiting:
         pending.fill(numbers.tobytes())

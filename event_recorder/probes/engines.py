@@ -2,9 +2,10 @@
 
 import logging
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import Any
 
 from ignite.engine.engine import Engine
 
@@ -28,7 +29,11 @@ class EngineHistory:
     data_names: dict[int | None, str | None] = field(default_factory=dict)
     #: The number of the lane that it is running on.
     lane: int | None = None
+    #: Begins the fetch or step that Ignite goes on with, unannounced, after `interrupt`.
+    resumes_with: Callable[[Any], None] | None = None
     step_accesses: Once = field(default_factory=lambda: Once("accesses"))
+    #: Of the incidents that were recorded, by kind.
+    incident_sizes: dict[str, list[float]] = field(default_factory=dict)
     blind_spots: dict[tuple[str, str], Once] = field(default_factory=dict)
     #: Witnesses of the outputs' graphs that are still alive, by path.
     graphs: dict[str, weakref.WeakSet[object]] = field(default_factory=dict)

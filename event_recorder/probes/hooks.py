@@ -1,10 +1,10 @@
 """What can take part in a run: probes, which record, and observers, which print or intervene."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch.optim import Optimizer
@@ -18,6 +18,13 @@ from event_recorder.runtime.session import Session
 from event_recorder.schema import Channel, single_channels
 
 P = TypeVar("P", bound="Probe")
+
+
+class Incident(NamedTuple):
+    kind: Literal["spike", "non-finite", "error"]
+    iteration: int
+    #: How far the value rose, in multiples of its usual level. Infinite for the other kinds.
+    size: float
 
 
 class Probe:
@@ -63,8 +70,17 @@ class Probe:
     def after_step(self, output: object) -> None:
         """The process function has returned."""
 
-    def step_failed(self, error: BaseException) -> None:
-        """It has raised instead, or an interruption came between `before_step` and the end of `after_step`."""
+    def step_failed(self, error: BaseException | None) -> None:
+        """It has raised instead, or an interruption came between `before_step` and the end of `after_step`.
+
+        `error` is None if the engine was stopped from elsewhere, just before the step.
+        """
+
+    def fetch_failed(self) -> None:
+        """The engine's iterator has raised."""
+
+    def incident(self, incident: Incident) -> None:
+        """Something is wrong with the step under way or, if its numbers were on a device, with a recent one."""
 
     def epoch_ended(self) -> None:
         """The handlers of `EPOCH_COMPLETED` have returned."""
@@ -74,12 +90,6 @@ class Probe:
 
     def run_ended(self, outcome: str) -> None:
         """`run` is about to return or raise. `outcome` is as `action` in the `runs` table."""
-
-
-@dataclass
-class StepCall:
-    batch: object
-    output: object = None
 
 
 class Observer:
@@ -101,12 +111,11 @@ class Observer:
     def around_handler(self, run: Run, handler: str, event: str) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def around_step(self, run: Run, step: StepCall) -> AbstractContextManager[object]:
+    def around_step(self, run: Run) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def fetch(self, run: Run, batches: Iterator[object]) -> Iterator[object]:
-        """The iterator from which the next batch is to come."""
-        return batches
+    def before_fetch(self, run: Run) -> None:
+        """The engine is about to take a batch from its iterator."""
 
     def close(self) -> None:
         """The recording ends."""

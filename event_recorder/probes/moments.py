@@ -20,6 +20,8 @@ class Moments:
     after_optimizer_step: Subscribers = ()
     after_step: Subscribers = ()
     step_failed: Subscribers = ()
+    fetch_failed: Subscribers = ()
+    incident: Subscribers = ()
     epoch_ended: Subscribers = ()
     run_completed: Subscribers = ()
     run_ended: Subscribers = ()

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Literal
 
 from ignite.engine.engine import Engine
 from torch.optim import Optimizer
@@ -14,7 +15,9 @@ from event_recorder.probes.engines import history_of, name_of
 from event_recorder.probes.moments import Moments
 from event_recorder.runtime.lanes import Scope, local
 from event_recorder.runtime.rows import Once
+from event_recorder.runtime.session import Session
 from event_recorder.runtime.stream import Site
+from event_recorder.schema import Row
 
 
 class Run(Scope):
@@ -34,6 +37,10 @@ class Run(Scope):
         #: One of each class of probe whose channel is on.
         self.probes: dict[type, object] = {}
         self.moments = Moments()
+        #: What Ignite is doing between two events. Nothing of ours is on the stack then.
+        self.doing: Literal["fetch", "step"] | None = None
+        #: The id of the batch that the latest fetch gave.
+        self.fetched_id = 0
         self.watch: Watch | None = None
         #: Those that hold something of the run's models, from its first backward call on.
         self.optimizer_references: list[Callable[[], Optimizer | None]] = []
@@ -59,6 +66,17 @@ class Run(Scope):
         while isinstance(scope, Run):
             yield scope
             scope = scope.outer
+
+    def counters_at(self, iteration: int) -> Row:
+        """The columns that place a late row in the earlier step that it is about."""
+        if self.outermost is None:
+            return {"iteration": iteration, "root_iteration": iteration}
+        return {"iteration": iteration}
+
+    def is_requested(self) -> bool:
+        """Whether the user has asked to inspect this step."""
+        sessions = (sink for sink in self.sinks if isinstance(sink, Session))
+        return any(session.settings.inspect and self.iteration in session.settings.inspect for session in sessions)
 
     def note_blind_spot(self, what: str, reason: str) -> None:
         """Say, once for each engine, that something could not be looked at, or not whole."""

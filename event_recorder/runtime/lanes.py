@@ -20,7 +20,6 @@ from event_recorder.storage.journal.records import (
     CLOSE,
     CONTEXT,
     DEPTH,
-    EXHAUSTED,
     NULL,
     OPEN,
     POINT,
@@ -106,7 +105,7 @@ class Scope:
 
 
 class Lane:
-    """One thread's place in the stream. Only its own methods change `place` and `scope`."""
+    """One thread's place in the stream."""
 
     __slots__ = ("__weakref__", "number", "place", "scope", "ticks")
 
@@ -135,34 +134,31 @@ class Lane:
             except ValueError as error:
                 stream.overflow(record, error)
             result = function(*arguments)
-        except BaseException as error:
+        except BaseException:
             self.place = place
-            stream.mark(0, place + CLOSE + (EXHAUSTED if function is next and _ends_data(error) else RAISED))
+            stream.mark(0, place + CLOSE + RAISED)
             raise
         self.place = place
         if closes:
             stream.mark(0, place + CLOSE)
         return result
 
-    def close(self) -> None:
-        """End a call that was made with `closes=False`, where no row follows at once after all."""
-        stream.mark(0, self.place + CLOSE)
+    def open(self, site_id: int) -> None:
+        """Begin a call that Ignite is about to make. It lasts until the caller has put `place` back."""
+        record = _pack_head(perf_counter(), site_id, self.place + OPEN)
+        self.place += DEPTH
+        try:
+            stream.write(record)
+        except ValueError as error:
+            stream.overflow(record, error)
+
+    def close(self, status: int = records.RAN) -> None:
+        """End the latest call at this depth, where no row follows at once or it has another status."""
+        stream.mark(0, self.place + CLOSE + status)
 
     def point(self, site_id: int, status: int) -> None:
         """Write a call that took no time."""
         stream.mark(site_id, self.place + POINT + status)
-
-    def within(self, scope: Scope, function: Callable[[], T]) -> T:
-        """Call `function` with its rows in this scope."""
-        __tracebackhide__ = True
-        outer = self.scope
-        try:
-            self.scope, scope.lane, scope.outer = scope, self, outer
-            scope.outermost = None if outer.engine is None else outer.root
-            return function()
-        finally:
-            self.scope, scope.outer, scope.outermost = outer, None, None
-            stream.send(outer.context())
 
     def lend(self, function: Callable[[], T]) -> T:
         """Let the calling thread write here, while the lane's own thread is waiting for it."""
@@ -172,10 +168,6 @@ class Lane:
             return function()
         finally:
             local.lane = own
-
-
-def _ends_data(error: BaseException) -> bool:
-    return issubclass(type(error), StopIteration)
 
 
 class _Local(threading.local):

@@ -18,6 +18,7 @@ from event_recorder.settings import DEFAULT_DIRECTORY, Settings
 from event_recorder.storage import exit_status
 
 if TYPE_CHECKING:  # it loads pyarrow, which waits until there is something to write
+    from event_recorder.storage.manifest import Manifest
     from event_recorder.storage.writer import Writer
 
 _blocks = itertools.count()
@@ -39,6 +40,8 @@ class Session:
         #: Called at the end, while rows can still be written.
         self.finalizers: list[Callable[[], None]] = []
         self.path: Path | None = None
+        #: Its manifest, once it has ended without a single row.
+        self.left_no_rows: Manifest | None = None
         self._channels = dict.fromkeys(single_channels(settings.level), settings.every)
         #: Whether all processes of the launch share the run folder, and one of them names it at exit.
         self._whole_launch = whole_launch
@@ -141,6 +144,8 @@ class Session:
             writer.manifest.exit_status = 0
         try:
             writer.close(ended)
+            if not writer.manifest.parts and not writer.manifest.incomplete:
+                self.left_no_rows = writer.manifest
             if at_exit and ended == "finished" and "errors" in writer.manifest.parts:
                 # Whether the program got over its error shows only in how it exits.
                 exit_status.write_at_exit(writer.folder.exit_status(writer.manifest.process))

@@ -39,6 +39,11 @@ class Site:
         self.rows = tuple({**row, **columns} for row in self.rows)
         self._declare()
 
+    def withdraw(self) -> None:
+        """Take back rows that are still pending."""
+        self.rows = ()
+        self._declare()
+
     def _declare(self) -> None:
         self.declaration = with_json(0, self.id, DECLARE, {"table": self.table, "rows": self.rows})
         stream.sites.put(self.id, self)

@@ -33,17 +33,4 @@ TABLES = (
             Column("reinitialised", "bool", "The weights that were last loaded into a model have all been replaced"),
         ),
     ),
-    Table(
-        "setup_collectives",
-        Channel.EVENTS,
-        "Barrier, exchange of objects or Ignite's first look at the job, before a rank's first run",
-        (
-            Column("call", "text", "The function; `idist.sync` for Ignite's look"),
-            Column("location", "text", "The user's `file:line` that led to it"),
-            Column("status", "text", "`ran`, `raised` or `unfinished`"),
-            Column("duration_ns", "int", "Host time; null if unfinished"),
-        ),
-        is_call=True,
-        trace="collective {call}",
-    ),
 )

@@ -118,6 +118,18 @@ TABLES = (
         trace=BY_FUNCTION,
     ),
     Table(
+        "incidents",
+        Channel.EVENTS,
+        "Step that raised, or a number of a step that leapt or turned non-finite; an engine's first and worst",
+        (
+            Column("kind", "text", "`spike`, `non-finite` or `error`"),
+            Column("quantity", "text", "`loss`, `gradient norm` or `output`; null for an error"),
+            Column("value", "float", "Its value"),
+            Column("usual", "float", "The median of its last 128 values"),
+            Column("size", "float", "How far it rose, in multiples of that median; infinite unless it is a spike"),
+        ),
+    ),
+    Table(
         "restores",
         Channel.EVENTS,
         "`load_state_dict` on an engine, or on an optimizer with a history",

@@ -14,28 +14,13 @@ TABLES = (
     Table(
         "batch_indices",
         Channel.DATA,
-        "Step whose batch came from a `DataLoader` over a data set with indices",
+        "Batch from a `DataLoader` whose step was an incident or was asked for, or which could not be fetched",
         (
+            Column("reason", "text", "`requested`, `fetch`, or the kind of incident"),
             Column("count", "int", "How many indices the sampler gave"),
-            Column("indices", "ints", "The first 1,024 of them, which index `loader.dataset`"),
+            Column("indices", "ints", "The first 65,536 of them, which index `loader.dataset`"),
+            Column("nonfinite_indices", "ints", "Those of samples with NaN or infinity, where that is certain"),
         ),
-        sampled=True,
-    ),
-    Table(
-        "failed_batches",
-        Channel.DATA,
-        "Such a batch, whose step raised or which could not be fetched",
-        (
-            Column("during", "text", "`step` or `fetch`"),
-            Column("count", "int", "How many indices the sampler gave"),
-            Column("indices", "ints", "The first 65,536 of them"),
-        ),
-    ),
-    Table(
-        "nonfinite_samples",
-        Channel.DATA,
-        "Leaf of such a batch with NaN or infinity, in a run's first step whose loss on the host is not finite",
-        (_LEAF, Column("indices", "ints", "Those of the samples that have any; the first 1,024")),
     ),
     Table(
         "sample_passes",

@@ -22,7 +22,6 @@ TABLES = (
         "Backward pass from a single number, inside an engine",
         (Column("location", "text", "The user's `file:line` that led to it"),),
         (Column("value", "float", "That number: the loss, times a `GradScaler`'s scale"),),
-        sampled=True,
     ),
     Table(
         "weight_changes",

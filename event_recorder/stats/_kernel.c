@@ -442,6 +442,8 @@ static bool storage_holds(PyObject *tensor, View *view) {
     long long offset = as_integer(call(tensor, STORAGE_OFFSET));
     view->owner = offset < 0 ? NULL : call(tensor, STORAGE);
     if (!view->owner) return false;
+    /* A functional tensor has no memory, and a slice of it has its offset for an address. */
+    if ((double)(uintptr_t)view->data <= (double)offset * ITEM_SIZES[view->dtype]) return false;
     long long held = as_integer(call(view->owner, NBYTES));
     double needed = ((double)offset + 1) * ITEM_SIZES[view->dtype];
     for (int axis = 0; axis < view->rank; axis++) {

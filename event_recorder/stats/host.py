@@ -54,7 +54,7 @@ def as_floats(block: Array) -> NDArray[Any]:
         return block.astype(np.float32 if is_narrow else np.float64, copy=False).reshape(-1)
     block = block.detach()
     if block.is_complex():
-        block = block.to(torch.complex128).abs() if block.dtype is torch.complex32 else block.abs()
+        block = block.abs()
     is_narrow = block.dtype is torch.float32 or block.element_size() < 4
     dtype = torch.float32 if is_narrow else torch.float64
     # `.numpy()` on the user's own storage would forbid resizing it from now on.
@@ -63,7 +63,7 @@ def as_floats(block: Array) -> NDArray[Any]:
 
 def _is_shareable(tensor: torch.Tensor) -> bool:
     """Whether NumPy can view its values as they lie."""
-    if tensor.dtype not in (torch.float32, torch.float64) or tensor.is_neg() or tensor._is_zerotensor():
+    if tensor.dtype not in (torch.float32, torch.float64) or tensor.is_neg():
         return False
     # Before torch 2.7, asking whether memory is pinned creates a CUDA context.
     return not (torch.cuda.is_initialized() and tensor.is_pinned())

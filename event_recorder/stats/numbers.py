@@ -37,6 +37,11 @@ class Numbers:
             self._values = np.ndarray(self._shape, np.float64, self.cells)
         return self._values
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether `cells` holds the result."""
+        return self._values is None and not self.waiting and not self.then
+
     def put_column(self, column: int, values: Iterable[float]) -> None:
         """`values[:, column] = values`"""
         memoryview(self.cells).cast("d")[column :: self._shape[1]] = array("d", values)
@@ -89,10 +94,21 @@ class Numbers:
         other.waiting = []
         self.then.append(finish)
 
+    def when_complete(self, receive: Callable[[Floats], None]) -> None:
+        """Call `receive(result())` now if that takes no wait, and else when the result is asked for."""
+
+        def pass_on(values: Floats) -> Floats:
+            receive(values)
+            return values
+
+        if self.waiting:
+            self.then.append(pass_on)
+        else:
+            receive(self.result())
+
     def tobytes(self) -> bytes:
         """`result().tobytes()`"""
-        is_final = self._values is None and not self.waiting and not self.then
-        return bytes(self.cells) if is_final else self.result().tobytes()
+        return bytes(self.cells) if self.is_plain else self.result().tobytes()
 
     def result(self) -> Floats:
         """The final matrix, waiting for the device if need be."""

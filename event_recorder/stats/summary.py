@@ -56,13 +56,6 @@ __all__ = [
     "summarise",
 ]
 
-_NUMERIC_NAMES = (
-    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
-    *("bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
-)
-#: The others are raw bits or packed values, which torch cannot convert.
-_NUMERIC = frozenset(getattr(torch, name) for name in _NUMERIC_NAMES if hasattr(torch, name))
 _KERNEL_DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "bool"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
@@ -226,17 +219,17 @@ def _dense(array: Array) -> "Array | None":
     if not is_tensor(array):
         base = base_array(array)
         return base if base.dtype.kind in "biufc" else None
-    values = array if _is_ordinary(array) else tensors.plain(array)
-    return values if values is not None and values.dtype in _NUMERIC else None
+    return array if _is_ordinary(array) else tensors.plain(array)
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether it can be read as it is. Detaching each gradient would add hundreds of operations to a step."""
     if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.layout is not torch.strided:
         return False
-    if tensor.is_meta or tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if tensor.is_meta or tensor.is_nested or tensor.is_neg() or tensors.is_wrapper(tensor):
         return False
-    return not tensors.on_lazy_device(tensor) and tensors.has_memory(tensor)
+    is_numeric = tensors.name_of_dtype(tensor.dtype) in tensors.NUMERIC_DTYPES
+    return is_numeric and not tensors.on_lazy_device(tensor) and tensors.has_memory(tensor)
 
 
 def _with_repeats(row: int, repeats: int, values: Floats) -> Floats:

@@ -38,7 +38,7 @@ def weights_fingerprint(tensors: Iterable[torch.Tensor]) -> str | None:
 def weight_samples(tensors: Iterable[torch.Tensor], count: int = 8) -> list[NDArray[np.float32]]:
     """Copies of a few values of the first weight matrices, by which `are_unrelated` can tell them again."""
     matrices = (values for values in _readable(tensors) if values.ndim > 1 and values.numel() >= _LEAST_COMPARED)
-    return [_sample(values).cpu().numpy().copy() for values in islice(matrices, count)]
+    return [_sample(values).to("cpu", copy=True).numpy() for values in islice(matrices, count)]
 
 
 def are_unrelated(before: list[NDArray[np.float32]], after: list[NDArray[np.float32]]) -> bool:

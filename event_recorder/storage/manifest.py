@@ -14,6 +14,7 @@ from event_recorder.storage.releases import EVERY_TABLE, FIRST_RELEASE
 
 #: What reading a damaged manifest raises.
 UNREADABLE = (ValueError, OSError, RecursionError)
+_NOTE_BYTES, _REASON_BYTES = 1024, 1008
 
 
 @dataclass
@@ -93,6 +94,16 @@ class Manifest:
                 raise ValueError(f"its {name} has the wrong type")
             setattr(manifest, name, stored[name])
         return manifest
+
+    def note(self) -> bytes:
+        """What must be told even on a full disk, where only the bytes of the process's lock file can be written."""
+        reason = self.incomplete.encode(errors="replace")[:_REASON_BYTES]
+        return reason.ljust(_REASON_BYTES) + self.ended.encode().ljust(_NOTE_BYTES - _REASON_BYTES)
+
+    def take_note(self, note: bytes) -> None:
+        self.incomplete = self.incomplete or note[:_REASON_BYTES].decode(errors="replace").strip()
+        if (ended := note[_REASON_BYTES:].strip()) in (b"finished", b"exception"):
+            self.ended = self.ended or ended.decode()
 
     def note_part(self, table: str, index: int) -> None:
         runs = self.parts.setdefault(table, [])

@@ -7,6 +7,7 @@ readers go by the last footer's offsets, so they never see the frames or the ear
 """
 
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -48,7 +49,8 @@ class OpenPart:
 
     def __init__(self, table: str, path: Path, final_path: Path) -> None:
         self.table, self.path, self.final_path = table, path, final_path
-        self._groups: list[tuple[Frame, pq.FileMetaData]] = []
+        #: With their numbers of rows. Their footers stay on the disk, or memory would grow with the part.
+        self._groups: list[tuple[Frame, int]] = []
         self._final_size: int | None = None
 
     @classmethod
@@ -60,7 +62,7 @@ class OpenPart:
         """Take over from a dead process, after its last complete row group."""
         part = cls.new(folder, table, process, number)
         with tolerating(FileNotFoundError), part.path.open("r+b") as file:
-            part._groups = [(frame, footer_of(file, frame)) for frame in frames_of(file)]
+            part._groups = [(frame, footer_of(file, frame).num_rows) for frame in frames_of(file)]
             file.truncate(part._end)
         return part
 
@@ -70,7 +72,7 @@ class OpenPart:
 
     @property
     def rows(self) -> int:
-        return sum(footer.num_rows for _, footer in self._groups)
+        return sum(rows for _, rows in self._groups)
 
     @property
     def size(self) -> int:
@@ -84,7 +86,7 @@ class OpenPart:
         if self._groups and self._groups[-1][0].journal >= journal:
             return
         start = self._end
-        pieces, footer = encode(self.table, rows, start + _FRAME.size)
+        pieces = encode(self.table, rows, start + _FRAME.size)
         with self.path.open("r+b" if self._groups else "wb") as file:
             file.write(_MAGIC)
             file.seek(start + _FRAME.size)
@@ -92,15 +94,16 @@ class OpenPart:
             frame = Frame(journal, start + _FRAME.size, file.tell())
             file.seek(start)  # this flushes the rows, so the frame cannot reach the file before them
             file.write(_FRAME.pack(frame.journal, frame.end, _MARK))
-        self._groups.append((frame, footer))
+        self._groups.append((frame, len(rows)))
 
     def finish(self) -> bool:
         """Make it a Parquet file in its table's folder. False if it is in use and cannot be moved yet."""
         if self._final_size is None:
             # The footer of a single row group is the file's already.
-            footer = _joint_footer([footer for _, footer in self._groups]) if len(self._groups) > 1 else b""
-            if footer:
+            footer = b""
+            if len(self._groups) > 1:
                 with self.path.open("r+b") as file:
+                    footer = _joint_footer(footer_of(file, frame) for frame, _ in self._groups)
                     file.seek(self._end)
                     file.write(footer)
             self._final_size = self._end + len(footer)
@@ -118,13 +121,12 @@ class _ParquetWriter(pq.ParquetWriter):  # type: ignore[misc]
     __del__ = tuple
 
 
-def encode(table: str, rows: pa.Table | None, offset: int = len(_MAGIC)) -> tuple[list[bytes], pq.FileMetaData]:
+def encode(table: str, rows: pa.Table | None, offset: int = len(_MAGIC)) -> list[bytes]:
     """The rows as one row group and a footer, as they must be to lie at `offset` in a file."""
     columns = TABLES[table].columns
     rows = pa.Table.from_batches([], arrow_schema(TABLES[table])) if rows is None else rows
     schema = pa.schema([field.with_nullable(field.name not in _NEVER_NULL) for field in rows.schema])
     pieces: list[bytes] = []
-    footers: list[pq.FileMetaData] = []
     sink = pa.PythonFile(SimpleNamespace(write=pieces.append, closed=False, close=tuple), "w")
     writer = _ParquetWriter(
         sink,
@@ -137,7 +139,6 @@ def encode(table: str, rows: pa.Table | None, offset: int = len(_MAGIC)) -> tupl
         write_batch_size=16384,
         write_page_checksum=True,
         store_schema=False,  # or text would come back as categories
-        metadata_collector=footers,
     )
     # This stands for what the file holds so far. It is only counted, so its memory is never touched.
     sink.write(pa.py_buffer(np.empty(offset - len(_MAGIC), np.uint8)))
@@ -145,20 +146,16 @@ def encode(table: str, rows: pa.Table | None, offset: int = len(_MAGIC)) -> tupl
     if len(rows):
         writer.write_table(pa.Table.from_arrays(rows.columns, schema=schema), row_group_size=len(rows))
     writer.close()
-    return pieces, footers[0]
+    return pieces
 
 
-def _joint_footer(footers: list[pq.FileMetaData]) -> bytes:
-    joint = pq.read_metadata(pa.BufferReader(_serialised(footers[0])))  # a copy, as appending changes it
-    for footer in footers[1:]:
+def _joint_footer(footers: Iterator[pq.FileMetaData]) -> bytes:
+    joint = next(footers)
+    for footer in footers:
         joint.append_row_groups(footer)
-    return _serialised(joint)[len(_MAGIC) :]
-
-
-def _serialised(footer: pq.FileMetaData) -> bytes:
     sink = pa.BufferOutputStream()
-    footer.write_metadata_file(sink)
-    return bytes(sink.getvalue())
+    joint.write_metadata_file(sink)
+    return bytes(sink.getvalue())[len(_MAGIC) :]
 
 
 def frames_of(file: BinaryIO) -> list[Frame]:
@@ -194,7 +191,7 @@ def write_empty_tables(folder: RunFolder, known_to_have_parts: frozenset[str] = 
 
 @cache
 def _empty_part(table: str) -> bytes:
-    return b"".join([_MAGIC, *encode(table, None)[0]])
+    return b"".join([_MAGIC, *encode(table, None)])
 
 
 def remove_copies(folder: RunFolder, process: str) -> None:

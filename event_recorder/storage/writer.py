@@ -32,7 +32,6 @@ FIRST_JOURNAL_BYTES = 512 << 10
 #: How many full journals share a part in each table. Clusters have quotas on the number of files.
 JOURNALS_PER_PART = 64
 _SPARE_BYTES = 64 << 10
-_NOTE_BYTES = 1024
 _MEASURED = {name: [column.name for column in table.measured] for name, table in TABLES.items() if table.measured}
 
 
@@ -73,7 +72,7 @@ class Writer:
         self._lock = folder.lock(manifest.process).open("wb", buffering=0)
         try:
             manifest.locked = hold(self._lock.fileno())
-            self._lock.write(b" " * _NOTE_BYTES)
+            self._lock.write(manifest.note())
             manifest.write(folder)
             content, start = self._new_content(0, Carry())
             #: The last is being written. Any before it are waiting to become Parquet.
@@ -196,7 +195,7 @@ class Writer:
         self.manifest.incomplete = self.manifest.incomplete or reason
         with tolerating(OSError, ValueError):
             self._lock.seek(0)
-            self._lock.write(self.manifest.incomplete.encode(errors="replace")[:_NOTE_BYTES].ljust(_NOTE_BYTES))
+            self._lock.write(self.manifest.note())
         with tolerating(OSError):
             self.manifest.write(self.folder)
 
@@ -216,14 +215,15 @@ class Writer:
             raise
 
     def _close(self, ended: str) -> None:
-        already_reported = (OSError,) if self._gave_up else ()
         with self._mutex:
             try:
                 if not self._gave_up and not _is_interrupting_a_writer():
                     self._catch_up(closing=True)
                 self._closed = True
                 self.manifest.ended, self.manifest.ended_ns = ended, time.time_ns()
-                with tolerating(*already_reported):
+                if self._gave_up:
+                    self.note_incomplete(self.manifest.incomplete)
+                else:
                     self.manifest.write(self.folder)
             except Exception as error:
                 raise_if_interruption(error)

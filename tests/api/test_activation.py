@@ -123,3 +123,10 @@ def test_an_installed_package_records_a_module_outside_the_checkout(tmp_path, so
     assert len(er.load(tmp_path / "ignite_debug").steps) == 20
     assert next(tmp_path.glob("venv/lib/*/site-packages/event_recorder/reports/report.html"))
     assert any(tmp_path.glob("venv/lib/*/site-packages/event_recorder/stats/_kernel*.so")) == bool(shutil.which("cc"))
+
+
+def test_a_block_that_records_nothing_leaves_no_run(tmp_path):
+    with er.record(tmp_path) as recording:
+        pass
+    assert list(tmp_path.glob("*/manifest-*")) == []
+    assert recording.steps.empty

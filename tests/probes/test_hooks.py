@@ -38,7 +38,8 @@ def train(fails=False):
 def test_moments_come_in_the_order_of_the_run(recording, fails):
     register(active.patches, listener(heard := []))
     train(fails)
-    left_out = {"after_step", "epoch_ended", "run_completed"} if fails else {"step_failed"}
+    left_out = {"after_step", "epoch_ended", "run_completed"} if fails else {"step_failed", "incident"}
+    left_out.add("fetch_failed")
     assert heard == [moment.name for moment in fields(Moments) if moment.name not in left_out]
 
 

@@ -1,13 +1,15 @@
 """Random programs, recorded and not. Their objects count every access, so it shows if we run their code."""
 
 import dataclasses
+import itertools
+import operator
 import random
 import warnings
 from collections import Counter, UserDict
 
 import numpy as np
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from ignite.engine import Engine, Events
 from torch import nn
@@ -87,6 +89,7 @@ BATCHES = {
     "mapping": (lambda x, y: Mapping(x=x, y=y), "xy"),
     "dataclass": (CountedRecord, "xy"),
     "object": (CountedPair, "xy"),
+    "plain": (lambda x, y: (x, y), (0, 1)),
     "subclass": (lambda x, y: (x.as_subclass(Watched), y), (0, 1)),
 }
 LOADERS = {
@@ -94,6 +97,17 @@ LOADERS = {
     "sequence": Data,
     "loader": lambda batches: DataLoader(Data(batches), batch_size=None, collate_fn=lambda batch: batch),
     "shuffled": lambda batches: DataLoader(Data(batches), 1, shuffle=True, collate_fn=lambda batch: batch[0]),
+}
+#: Starting a worker takes seconds, so this is tried once. What it is given must be pickled.
+SPAWNED = {
+    "spawned": lambda batches: DataLoader(
+        batches,
+        None,
+        num_workers=1,
+        worker_init_fn=random.seed,
+        multiprocessing_context="spawn",
+        persistent_workers=True,
+    )
 }
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, nesterov=True, foreach=True),
@@ -113,6 +127,7 @@ class Plan:
     interruption: str | None
     at: int
     evaluates: bool
+    reaches_in: bool
 
 
 PLANS = st.builds(
@@ -124,7 +139,30 @@ PLANS = st.builds(
     st.sampled_from([None, "interrupt", "terminate", "raise", "swallow", "ctrl-c"]),
     st.integers(1, 5),
     st.booleans(),
+    st.booleans(),
 )
+
+
+class LookAhead:
+    """It is true while it has more batches."""
+
+    def __init__(self, source):
+        self.source, self.held = source, []
+
+    def __next__(self):
+        return self.held.pop() if self.held else next(self.source)
+
+    def __bool__(self):
+        if not self.held:
+            self.held += itertools.islice(self.source, 1)
+        return bool(self.held)
+
+
+def reach_in(engine, insides):
+    batches = engine._dataloader_iter
+    insides.append((type(batches), bool(batches), operator.length_hint(batches), type(engine._process_function)))
+    if engine.last_event_name == Events.ITERATION_COMPLETED and type(batches) is not LookAhead:
+        engine._dataloader_iter = LookAhead(batches)
 
 
 def play(plan):
@@ -137,8 +175,8 @@ def play(plan):
     optimizer = OPTIMIZERS[plan.optimizer](model.parameters())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     pack, (inputs, targets) = BATCHES[plan.batch]
-    data = LOADERS[plan.loader]([pack(torch.randn(4, 3), torch.randint(2, (4,))) for _ in range(3)])
-    losses, ending = [], None
+    data = (LOADERS | SPAWNED)[plan.loader]([pack(torch.randn(4, 3), torch.randint(2, (4,))) for _ in range(3)])
+    losses, insides, ending = [], [], None
 
     def step(engine, batch):
         def closure():
@@ -157,11 +195,15 @@ def play(plan):
             loss = closure()
             optimizer.step()
         scheduler.step()
+        insides.append((type(engine._dataloader_iter), engine._process_function is step))
         losses.append(loss.item())
         return {"number": losses[-1], "tensor": Dict(loss=loss), "batch": batch}[plan.output]
 
     trainer, evaluator = Engine(step), Engine(lambda engine, batch: model(batch[inputs]))
     trainer.add_event_handler(Events.EPOCH_STARTED, lambda: setattr(trainer.state, "extra", Dict(a=List([1]))))
+    if plan.reaches_in:
+        for event in (Events.GET_BATCH_STARTED, Events.ITERATION_STARTED, Events.ITERATION_COMPLETED, Events.INTERRUPT):
+            trainer.add_event_handler(event, reach_in, insides)
     if plan.evaluates:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(data))
     if plan.interruption in ("interrupt", "terminate"):
@@ -179,6 +221,7 @@ def play(plan):
     return {
         "accesses": dict(accesses),
         "losses": losses,
+        "insides": insides,
         "weights": [tensor.tolist() for tensor in model.state_dict().values()],
         "rng": (torch.rand(1).item(), np.random.rand(), random.random()),
         "ending": (ending, trainer.state.iteration, torch.is_grad_enabled()),
@@ -186,10 +229,13 @@ def play(plan):
     }
 
 
-@settings(max_examples=60, phases=[Phase.generate])
+@settings(max_examples=60, phases=[Phase.explicit, Phase.generate])
 @given(PLANS, st.sampled_from([None, "all"]))
+@example(Plan("plain", "spawned", "adam", False, True, "number", "interrupt", 2, True, True), None)
 def test_no_program_can_tell_that_it_is_recorded(plan, level):
-    play(plan)  # what torch does only once, such as some warnings, is out of the way
+    play(
+        dataclasses.replace(plan, loader="list") if plan.loader in SPAWNED else plan
+    )  # torch warns of some things once
     expected = play(plan)
     with er.record(level=level) as recording:
         found = play(plan)

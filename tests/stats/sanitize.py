@@ -35,7 +35,9 @@ def run_tests(library):
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     import pytest
 
-    return pytest.main(["tests/stats", "-k", "kernel and not install", "--capture=sys"])
+    return pytest.main(
+        ["tests/stats", "tests/probes/test_odd_tensors.py", "-k", "kernel and not install", "--capture=sys"]
+    )
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ from ignite.handlers.param_scheduler import BaseParamScheduler, ParamGroupSchedu
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-from event_recorder.identity import is_a
+from event_recorder.identity import is_a, is_one_of
 from event_recorder.introspect.python.objects import attributes
-from event_recorder.introspect.python.values import children
+from event_recorder.introspect.python.values import children, items_of
 from event_recorder.introspect.torch.modules import unwrapped, weights_of
 from event_recorder.introspect.torch.tensors import is_tensor, plain, unobserved
 
@@ -41,7 +41,7 @@ _STATE_KEYS = (
 )
 _COUNTERS = frozenset({"epoch", "start_epoch", "iteration", "step", "global_step"})
 _MAX_DEPTH = 3
-_MAX_PARTS = 32
+_FEW_PARTS, _MAX_PARTS = 8, 32
 
 
 class Part(NamedTuple):
@@ -75,7 +75,8 @@ def _is_model_state(value: Any) -> bool:
         return True
     first = list(islice(dict.items(value), 8))
     names = [key for key, item in first if type(key) is str and is_tensor(item)]
-    return len(names) == len(first) and any(name.endswith((".weight", "bias")) for name in names)
+    has_layers = any(name.endswith((".weight", ".bias")) for name in names) or names == ["weight", "bias"]
+    return has_layers and len(names) == len(first)
 
 
 def parts_of_checkpoint(checkpoint: object) -> list[Part]:
@@ -88,12 +89,20 @@ def _parts(key: str, value: object, depth: int) -> Iterator[Part]:
     if (role := role_of(value)) is not None:
         yield Part(key, role, value)
         return
-    items = children(value, _MAX_PARTS) if depth else None
+    items = children(value, _MAX_PARTS) if depth and _may_hold_state(value) else None
     inner = [part for name, item in items or () for part in _parts(f"{key}.{name}" if key else name, item, depth - 1)]
     if not key or any(part.role in ROLES for part in inner):
         yield from inner
     else:
         yield Part(key, "counter" if key.rpartition(".")[2] in _COUNTERS and type(value) is int else "other", value)
+
+
+def _may_hold_state(value: object) -> bool:
+    """A long list of numbers, or of lists of them, is data. A short one may be `(epoch, weights)`."""
+    items = items_of(value)
+    if items is None or len(items) <= _FEW_PARTS:
+        return True
+    return items_of(items[0]) is None and not is_one_of(items[0], int, float, str)
 
 
 def named_weights(model: object) -> dict[str, torch.Tensor]:

@@ -1,6 +1,7 @@
 """Seeing through Ignite's entries in an engine's handler lists."""
 
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ignite.engine.engine import Engine
 
-from event_recorder.identity import StandIn, callable_name, is_a
+from event_recorder.identity import callable_name, is_a
 from event_recorder.introspect.python.frames import location_text
 from event_recorder.introspect.python.objects import attributes, class_attribute, closure_of
 
@@ -16,7 +17,7 @@ from event_recorder.introspect.python.objects import attributes, class_attribute
 Entry = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 _FILTER_WRAPPER = Engine._handler_wrapper(None, print, None, print).__code__  # type: ignore[arg-type]
-_ENGINE_IS_WEAK = "weakref" in Engine._fire_event.__code__.co_names  # from Ignite 0.5.3
+_ENGINE_IS_WEAK = "weakref" in inspect.unwrap(Engine._fire_event).__code__.co_names  # from Ignite 0.5.3
 
 
 class Filtered(NamedTuple):
@@ -67,10 +68,12 @@ def users_handler(function: Any) -> Any:
     return function if filtered is None else filtered.handler
 
 
-def step_function(engine: Engine) -> Callable[..., object]:
-    """The user's process function, from under the recorder's stand-in."""
-    step: Callable[..., object] = engine._process_function
-    return step.__wrapped__ if type(step) is StandIn else step
+def step_function(engine: Engine) -> Any:
+    """The process function. A subclass may have made it a method."""
+    if "_process_function" in attributes(engine):
+        return attributes(engine)["_process_function"]
+    defined = class_attribute(type(engine), "_process_function")
+    return types.MethodType(defined, engine) if type(defined) is types.FunctionType else defined
 
 
 def split_arguments(engine: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

@@ -15,6 +15,9 @@ from event_recorder.identity import is_a, is_one_of
 from event_recorder.introspect.python.objects import attributes
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+#: The file name of patches. `warnings` passes over frames that mention importlib's bootstrap, and offers no other way.
+#: The brackets tell coverage tools that there is no such file.
+PATCH_FILE = "<event_recorder patch, which warnings skip like importlib._bootstrap>"
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _GENERIC = frozenset({"self", "cls", "engine", "e"})
@@ -26,9 +29,13 @@ def in_package(filename: str, name: str) -> bool:
     return any(filename.startswith(path + os.sep) for path in paths)
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith((PACKAGE, PATCH_FILE))
+
+
 def is_machinery(filename: str) -> bool:
     """Whether a file is Ignite's or this package's."""
-    return filename.startswith(PACKAGE) or in_package(filename, "ignite")
+    return is_ours(filename) or in_package(filename, "ignite")
 
 
 @lru_cache(maxsize=1024)

@@ -10,6 +10,7 @@ from event_recorder.interrupts import raise_if_interruption
 from event_recorder.introspect.python.frames import file_and_line
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_PLACEHOLDER = re.compile(r"\{[^{}]*\}|%(?:\(\w+\))?[-+#\d.]*[a-z]")
 
 
 def syntax_of(code: CodeType) -> Function | None:
@@ -52,3 +53,17 @@ def _functions(filename: str) -> dict[tuple[int, str], list[Function]]:
             first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             found.setdefault((first, node.name), []).append(node)
     return found
+
+
+def fixed_wording(text: str, code: CodeType) -> str:
+    """`text` with `...` for each part that does not stand in the strings of this code."""
+    strings = [constant for constant in code.co_consts if type(constant) is str]
+    if text in strings:
+        return text
+    # A single word, such as a dict's key, may be in the text by chance.
+    pieces = {piece for string in strings for piece in _PLACEHOLDER.split(string) if " " in piece and piece.strip()}
+    if not pieces:
+        return "..."
+    fixed = "|".join(map(re.escape, sorted(pieces, key=len, reverse=True)))
+    parts = re.split(f"({fixed})", text)
+    return "".join(part if part in pieces else "..." for part in parts if part)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType, MethodType
 from typing import Any, Protocol
 
-from event_recorder.introspect.python.objects import field
+from event_recorder.introspect.torch.compiler import never_compile
 
 #: Each Python call costs the hook a fraction of a microsecond, and each followed line a few.
 MAX_EVENTS = 300_000
@@ -111,7 +111,7 @@ class Tracer:
 
     def _enter_compiled(self, frame: FrameType) -> Any:
         self.gaps.add(COMPILED)
-        _never_compile(Tracer._on_event.__code__)
+        never_compile(Tracer._on_event.__code__)
         self._compiled_call = frame
         if self.reports_lines:
             frame.f_trace_lines = False
@@ -134,8 +134,3 @@ def _turns_compiler_on(frame: FrameType) -> bool:
     code = frame.f_code
     is_wrapper = "callback" in code.co_freevars and any("set_eval_frame" in name for name in code.co_names)
     return is_wrapper and frame.f_locals["callback"] is not None
-
-
-def _never_compile(code: CodeType) -> None:
-    skip_code = field(sys.modules["torch._dynamo.eval_frame"], "skip_code")
-    skip_code(code)

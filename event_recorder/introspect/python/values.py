@@ -61,11 +61,20 @@ def children(value: Any, limit: int = MAX_LEAVES) -> list[tuple[str, Any]] | Non
     elif (declared := class_attribute(kind, "__dataclass_fields__")) is not ABSENT:
         names = [name for name, each in declared.items() if each._field_type.name == "_FIELD"]
         items = [(name, item) for name in names if (item := field(value, name)) is not ABSENT]
-    elif kind is SimpleNamespace or (not callable(value) and any(map(is_array, attributes(value).values()))):
+    elif kind is SimpleNamespace or (not callable(value) and any(map(_holds_array, attributes(value).values()))):
         items = attributes(value).items()
     else:
         return None
     return [(key_text(key), item) for key, item in islice(items, limit)]
+
+
+def _holds_array(value: Any) -> bool:
+    """Whether it is an array, or a container that begins with one."""
+    if type(value) is dict:
+        return any(map(is_array, islice(value.values(), _FEW_RECORDS)))
+    if type(value) is list or type(value) is tuple:
+        return any(map(is_array, value[:_FEW_RECORDS]))
+    return is_array(value)
 
 
 def field_names(value: object) -> tuple[str, ...] | list[str]:
@@ -102,6 +111,12 @@ def is_number_list(value: object, *, may_be_losses: bool = False) -> bool:
     if may_be_losses and len(items) <= _MOST_LOSSES:
         return len(items) > 2 and not any(map(_is_fraction, items))
     return True
+
+
+def _is_text_list(value: object) -> bool:
+    """Whether it holds a text for each sample, such as a file's name."""
+    items = items_of(value)
+    return items is not None and len(items) > _FEW_RECORDS and is_one_of(items[0], str, bytes, PurePath)
 
 
 def _is_one_number(value: object) -> bool:
@@ -187,7 +202,7 @@ def walk(value: object, may_be_losses: bool, by_field: bool) -> Leaves:
         inner: Sequence[tuple[str, object]] | None = None
         if kind is Field:
             inner = _fields_of(item.members)
-        elif not is_number_list(item, may_be_losses=may_be_losses):
+        elif not is_number_list(item, may_be_losses=may_be_losses) and not _is_text_list(item):
             if by_field and (kind is list or kind is tuple) and len(item) > _FEW_RECORDS:
                 inner = _by_field(item[:MAX_RECORDS])
                 left_out = left_out or len(item) > MAX_RECORDS
@@ -204,7 +219,7 @@ def walk(value: object, may_be_losses: bool, by_field: bool) -> Leaves:
 
 @unobserved
 def leaves(value: object, *, may_be_losses: bool = True) -> Leaves:
-    """The first leaves of a nested value, with their paths. None has no leaf, and a list of numbers is one."""
+    """The first leaves of a nested value, with their paths. None has no leaf, and a list of numbers or texts is one."""
     return walk(value, may_be_losses, by_field=False)
 
 
@@ -242,7 +257,7 @@ def _summary(value: Any, is_data: bool, depth: int) -> str:
     if is_a(value, enum.Enum) and not is_data:
         return shorten(str(field(value, "_name_")), MAX_TEXT)
     if is_a(value, PurePath) and not is_data:
-        return shorten(PurePath.__str__(value), MAX_TEXT)
+        return shorten(mask_text(PurePath.__str__(value)), MAX_TEXT)
     items = items_of(value)
     if is_data and items is not None and is_number_list(items, may_be_losses=depth == 2):
         return f"{kind.__name__}[{len(items)}]"

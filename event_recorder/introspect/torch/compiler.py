@@ -3,10 +3,14 @@
 import functools
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+#: These wait for the compiler to be imported, and for the next call of `never_compile`.
+_never_compiled: list[CodeType] = []
 
 
 def is_compiling() -> bool:
@@ -23,6 +27,14 @@ def is_compiling() -> bool:
 def compiles_backward() -> bool:
     """Whether compiled autograd is on. It would trace a hook on a node into its graph."""
     return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def never_compile(*codes: CodeType) -> None:
+    """Keep the compiler from taking up these functions when it meets them between two graphs."""
+    _never_compiled.extend(codes)
+    skip_code = getattr(sys.modules.get("torch._dynamo.eval_frame"), "skip_code", None)
+    while skip_code is not None and _never_compiled:
+        skip_code(_never_compiled.pop())
 
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:

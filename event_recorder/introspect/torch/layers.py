@@ -76,7 +76,7 @@ def bounds_of(module: nn.Module) -> tuple[float, float] | None:
     settings = attributes(module)
     if is_a(module, nn.Hardtanh):
         return settings["min_val"], settings["max_val"]
-    if settings.get("mode") == "RNN_RELU" or settings.get("proj_size"):
+    if is_a(module, nn.RNNBase) and (settings["mode"] == "RNN_RELU" or settings["proj_size"]):
         return None
     return next((bounds for kind, bounds in _BOUNDS.items() if is_a(module, kind)), None)
 

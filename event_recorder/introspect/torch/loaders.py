@@ -16,7 +16,7 @@ from torch.utils.data import (
     SequentialSampler,
     Subset,
 )
-from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, default_collate
 
 from event_recorder.identity import Numbering, is_a, is_one_of
 from event_recorder.introspect.python.lengths import UNKNOWN, length_of
@@ -107,9 +107,16 @@ class Delivery:
     """A batch that an iterator is about to return."""
 
     iterator: "weakref.ref[LoaderIterator]"
-    indices: list[int] | None
+    #: What the sampler gave. Few batches' indices are ever asked for, so it is not converted until then.
+    drawn: object
     #: How many batches the iterator had returned before.
     position: int
+    #: The samples lie along the first axis of each leaf, in the order of their indices.
+    is_in_order: bool
+
+    @property
+    def indices(self) -> list[int] | None:
+        return as_indices(self.drawn)
 
     @property
     def has_failed(self) -> bool:
@@ -124,8 +131,12 @@ class Requests:
     def __init__(self, iterator: LoaderIterator) -> None:
         self._iterator = weakref.ref(iterator)
         self._has_indices = iterator._dataset_kind == _DatasetKind.Map
-        self._has_workers = is_a(iterator, _MultiProcessingDataLoaderIter)
-        self._with_workers: dict[int, list[int] | None] = {}
+        self._has_workers = iterator._num_workers > 0
+        # Any other way to collate may sort the samples, drop some, or put time first.
+        self._keeps_order = iterator._collate_fn is default_collate and iterator._auto_collation
+        self._with_workers: dict[int, object] = {}
+        if self._has_workers and not {"_send_idx", "_task_info"} <= attributes(iterator).keys():
+            self._has_indices = False
 
     def before_draw(self, iterator: Any) -> Delivery | None:
         """With workers, an iterator draws once more just after it has taken a finished batch off its list of tasks."""
@@ -135,14 +146,18 @@ class Requests:
             self._with_workers.clear()
         for task in self._with_workers:
             if task not in iterator._task_info:
-                return Delivery(self._iterator, self._with_workers.pop(task), iterator._num_yielded)
+                return Delivery(self._iterator, self._with_workers.pop(task), iterator._num_yielded, self._keeps_order)
         return None
 
     def after_draw(self, iterator: Any, drawn: object) -> Delivery | None:
         """Without workers, it fetches what it has drawn at once."""
         if not self._has_indices:
             return None
+        if type(drawn) is list:  # a sampler may fill the same list again
+            drawn = drawn.copy()
+        elif not is_array(drawn):  # any other key is the user's object, which must not be kept alive
+            drawn = as_indices(drawn)
         if self._has_workers:
-            self._with_workers[iterator._send_idx] = as_indices(drawn)
+            self._with_workers[iterator._send_idx] = drawn
             return None
-        return Delivery(self._iterator, as_indices(drawn), iterator._num_yielded)
+        return Delivery(self._iterator, drawn, iterator._num_yielded, self._keeps_order)

@@ -74,6 +74,11 @@ def path_in(batch: object, tensor: torch.Tensor) -> str | None:
         if other.device == values.device and other.data_ptr() == values.data_ptr():
             return path
         comparable = on_host(other) and on_host(values) and values.numel() <= _MAX_COMPARED
-        if comparable and bool((other.reshape(-1) == values.reshape(-1)).all()):
+        if comparable and torch.equal(_as_numbers(other), _as_numbers(values)):
             return path
     return None
+
+
+def _as_numbers(values: torch.Tensor) -> torch.Tensor:
+    """torch compares the rarer dtypes with no other."""
+    return values.reshape(-1).real.double()

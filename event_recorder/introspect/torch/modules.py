@@ -45,7 +45,7 @@ def is_training(module: nn.Module) -> bool:
     own = object.__getattribute__(module, "__dict__")
     if "training" in own:
         return bool(own["training"])
-    return module.training  # TorchScript keeps it natively
+    return bool(getattr(module, "training", False))  # TorchScript keeps it natively, and drops it when frozen
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

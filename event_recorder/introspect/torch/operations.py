@@ -7,7 +7,7 @@ import torch
 
 from event_recorder.interrupts import tolerating
 from event_recorder.introspect.torch.autograd import MAX_NODES, VIEWS, Node, inputs_of, operation, saved
-from event_recorder.introspect.torch.tensors import is_tensor, plain, unobserved
+from event_recorder.introspect.torch.tensors import is_tensor, known_size, plain, unobserved
 
 #: They pass values on unchanged.
 _PASSING = frozenset({*VIEWS, "ReshapeAlias", "Alias", "Expand", "Slice", "Select", "Index", "AsStrided"})
@@ -80,7 +80,7 @@ def last_layer_before(root: Node) -> Node:
 def shape_of_result(node: Node, output: int = 0) -> tuple[int, ...] | None:
     """None before torch 2.3, and for nested tensors."""
     with tolerating(AttributeError, RuntimeError, IndexError):
-        return tuple(map(int, node._input_metadata[output].shape))
+        return tuple(map(known_size, node._input_metadata[output].shape))
     return None
 
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from event_recorder.identity import is_a
 from event_recorder.introspect.python.objects import attributes
-from event_recorder.introspect.torch.tensors import local_part
+from event_recorder.introspect.torch.tensors import gradient_of, local_part
 
 Group = dict[str, Any]
 GradientMark = tuple[int, int] | None
@@ -55,7 +55,7 @@ def steps_under_way() -> int:
 
 def gradient_mark(parameter: torch.Tensor) -> GradientMark:
     """Differs after the gradient has been replaced or written to."""
-    if parameter.grad is None:
+    if (whole := gradient_of(parameter)) is None:
         return None
-    gradient = local_part(parameter.grad)
+    gradient = local_part(whole)
     return id(gradient), 0 if gradient.is_inference() else gradient._version

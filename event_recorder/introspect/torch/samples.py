@@ -26,6 +26,10 @@ MOST_VALUES = 1024
 _MOST_LEAVES = 16
 _MOST_DEPTH = 4
 _VARIETY_SAMPLES = 9
+#: Hashing copies each value at up to 24 bytes.
+_SAMPLES_AT_ONCE = 256
+#: The dtypes whose values float32 would round.
+_EXACT_TYPES = {"float64": "float64", **dict.fromkeys(["int32", "uint32", "int64", "uint64"], "int64")}
 #: Odd multipliers, so that a change in any one value changes the sum modulo 2**64. Two for each 64-bit value.
 _WEIGHTS = np.random.default_rng(0).integers(0, 2**64, 2 * MOST_VALUES, np.uint64) | np.uint64(1)
 
@@ -78,22 +82,17 @@ def split(batch: object, most: int, first: Samples | None) -> Samples | None:
 
 
 @unobserved
-def nonfinite_positions(batch: object, size: int) -> dict[str, list[int]]:
-    """By leaf, where in a batch of this size the samples with NaN or infinity are."""
+def nonfinite_positions(batch: object, size: int) -> list[int]:
+    """Where the samples with NaN or infinity are, in a batch of this size that torch has collated."""
     columns: dict[str, Any] = {}
     with tolerating(OnDevice):
         _collect(batch, "", columns, _MOST_DEPTH)
-    found = {}
-    for path, column in columns.items():
-        if is_array(column) and len(column) == size and "float" in dtype_name(column):
-            broken = [place for place, sample in enumerate(column) if not _is_finite(sample)]
-            if broken:
-                found[path] = broken
-    return found
-
-
-def _is_finite(sample: Any) -> bool:
-    return bool(sample.double().isfinite().all() if is_tensor(sample) else np.isfinite(sample).all())
+    broken = set()
+    for column in columns.values():
+        is_as_collated = is_tensor(column) and len(column) == size and column.is_contiguous()
+        if is_as_collated and column.is_floating_point():
+            broken |= {place for place, sample in enumerate(column) if not sample.double().isfinite().all()}
+    return sorted(broken)
 
 
 def _collect(value: object, path: str, columns: dict[str, Any], depth: int) -> bool:
@@ -144,12 +143,22 @@ def _reduce(column: Any, known: Leaf | None) -> Leaf:
         return Leaf("number", numbers.view(np.uint64), shape)
     if math.prod(shape) > MOST_VALUES:
         column = column[_spaced(shape)]
-    rows = _copy(column, "float64" if dtype == "float64" else "float32").reshape(len(column), -1)
-    words = rows.view(np.uint32)
     holds: Holds = "floats" if "float" in dtype else "bytes" if dtype == "uint8" else "integers"
-    variety = _variety(rows) if known is None else known.variety
+    exact_type = _EXACT_TYPES.get(dtype, "float32")
+    variety = _variety(_rows(column[:_VARIETY_SAMPLES], exact_type)) if known is None else known.variety
     may_be_one_hot = len(shape) == 1 and variety == 2 and (known is None or known.hot is not None)
-    return Leaf(holds, words @ _WEIGHTS[: words.shape[1]], shape, variety, _hot(rows) if may_be_one_hot else None)
+    keys, hot = [], []
+    for start in range(0, len(column), _SAMPLES_AT_ONCE):
+        rows = _rows(column[start : start + _SAMPLES_AT_ONCE], exact_type)
+        words = rows.view(np.uint32)
+        keys.append(words @ _WEIGHTS[: words.shape[1]])
+        if may_be_one_hot and (places := _hot(rows)) is not None:
+            hot.append(places)
+    return Leaf(holds, np.concatenate(keys), shape, variety, np.concatenate(hot) if len(hot) == len(keys) else None)
+
+
+def _rows(samples: Any, dtype: str) -> NDArray[Any]:
+    return _copy(samples, dtype).reshape(len(samples), -1)
 
 
 def _copy(column: Any, dtype: str) -> NDArray[Any]:
@@ -170,7 +179,7 @@ def _spaced(shape: tuple[int, ...]) -> tuple[slice, ...]:
 
 
 def _variety(rows: NDArray[Any]) -> int:
-    counts = sorted(len(set(row)) for row in rows[:_VARIETY_SAMPLES].tolist())
+    counts = sorted(len(set(row)) for row in rows.tolist())
     return counts[len(counts) // 2]
 
 

@@ -20,6 +20,15 @@ T = TypeVar("T")
 HOST_DEVICES = {"cpu"}
 #: These trace operations and run them later. Ours would change the user's graph, and a read would force it to run.
 LAZY_DEVICES = ("xla", "lazy")
+#: The others are raw bits or packed values, which torch cannot convert, or `complex32`, on which it warns.
+NUMERIC_DTYPES = frozenset(
+    {
+        *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+        *("bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    }
+)
+_NEGATABLE = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int8", "int16", "int32", "int64")
 
 
 def on_host(tensor: "Tensor") -> bool:
@@ -104,12 +113,26 @@ def plain(tensor: "Tensor") -> "Tensor | None":
             return None
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn or on_lazy_device(tensor):
         return None
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_wrapper(tensor) or name_of_dtype(tensor.dtype) not in NUMERIC_DTYPES:
+        return None
+    if tensor.is_neg() and name_of_dtype(tensor.dtype) not in _NEGATABLE:
         return None
     values: Tensor = torch.Tensor.detach(tensor)
     if values.layout is not torch.strided:
         return (values.coalesce() if values.is_sparse else values).values()
     return values if has_memory(values) else None
+
+
+def is_wrapper(tensor: "Tensor") -> bool:
+    """Whether a transform such as `vmap` or `functionalize` holds its values, or nothing does."""
+    torch = sys.modules["torch"]
+    is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+    return bool(is_transformed or tensor._is_zerotensor())
+
+
+def gradient_of(tensor: "Tensor") -> "Tensor | None":
+    """Asking one that is no leaf, such as a fast weight, would give a warning."""
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
 def has_memory(tensor: "Tensor") -> bool:
@@ -143,7 +166,13 @@ def shape_of(array: Any) -> tuple[int, ...]:
     if not is_tensor(array):
         return tuple(base_array(array).shape)
     tensor = sys.modules["torch"].Tensor
-    return (tensor.size(array, 0), -1) if array.is_nested else tuple(map(int, tensor.size(array)))
+    sizes = (tensor.size(array, 0), -1) if array.is_nested else tensor.size(array)
+    return tuple(map(known_size, sizes))
+
+
+def known_size(size: object) -> int:
+    """-1 for a symbolic size. Asking for its value would fix it in the graph that is being traced."""
+    return size if type(size) is int else -1
 
 
 def host_number(value: Any) -> float | None:
@@ -165,14 +194,17 @@ def host_number(value: Any) -> float | None:
 def _tensor_number(tensor: "Tensor") -> float | None:
     if type(tensor) is sys.modules["torch"].Tensor and on_host(tensor) and tensor.is_floating_point():
         try:  # a loss: the commonest case, at its cheapest
-            if not tensor.dim() and not tensor.storage_offset() and tensor.untyped_storage().nbytes():
+            if (
+                not tensor.dim()
+                and not tensor.storage_offset()
+                and tensor.untyped_storage().nbytes()
+                and tensor.data_ptr()
+            ):
                 return tensor.item()
         except RuntimeError as error:  # it has no storage of its own
             raise_if_interruption(error)
-    values = None if tensor.is_nested or tensor.numel() != 1 else plain(tensor)
-    if values is None or values.numel() != 1 or not on_host(values) or values.is_complex():
-        return None
-    return float(values.item())
+    values = _device_scalar(tensor)
+    return float(values.item()) if values is not None and on_host(values) else None
 
 
 def scalar(value: object) -> "float | Tensor | None":
@@ -183,7 +215,7 @@ def scalar(value: object) -> "float | Tensor | None":
 
 @unobserved
 def _device_scalar(tensor: "Tensor") -> "Tensor | None":
-    values = None if tensor.is_nested or tensor.numel() != 1 else plain(tensor)
+    values = plain(tensor) if set(shape_of(tensor)) <= {1} else None
     return None if values is None or values.numel() != 1 or values.is_complex() else values.reshape(())
 
 

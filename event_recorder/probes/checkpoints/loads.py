@@ -14,6 +14,7 @@ from event_recorder.identity import ByIdentity, is_a, model_ids
 from event_recorder.introspect.ignite.checkpoints import ROLES, fit_of, named_weights, role_of
 from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.python.objects import subclasses
+from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.introspect.torch.modules import parts_of, unwrapped
 from event_recorder.probes.checkpoints.files import reads
 from event_recorder.runtime.active import active
@@ -89,6 +90,7 @@ def _load_state_dict(original: Original, target: object, /, *args: Any, **kwargs
     return result
 
 
+@uncompiled
 @contained
 def _note_load(target: object, state: object, result: object) -> None:
     loads = _loads.get(target) or _loads.put(target, _Loads())

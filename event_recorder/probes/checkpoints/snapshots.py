@@ -18,7 +18,6 @@ from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.optim.optimizers import all_optimizers, known_optimizer
 from event_recorder.probes.optim.scheduler import known_scheduler, schedulers_of
 from event_recorder.probes.process import facts
-from event_recorder.probes.process.collectives import end_setup
 from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_row
@@ -54,7 +53,6 @@ class Context(Probe):
         self._is_framed = False
 
     def run_started(self) -> None:
-        end_setup()
         number = self.run.number
         self._is_framed = self.run.outermost is None and (number <= _FIRST_EPOCHS or number % _THINNED_TO == 0)
         if self._is_framed or (self.run.outermost is None and not facts.is_told()):

@@ -1,24 +1,26 @@
-"""The `batch_indices`, `failed_batches` and `nonfinite_samples` tables: which samples a batch holds."""
+"""The `batch_indices` table: which samples a batch held.
 
-import math
-from collections.abc import Sequence
+The indices of every batch, with the batches' means, are a linear system that gives away each target. So they stay in
+memory, and are written only for the few steps that someone will want to look into.
+"""
 
-import torch
+from collections import deque
 
 from event_recorder.identity import ByIdentity, is_a
 from event_recorder.introspect.torch.loaders import Delivery, LoaderIterator, Requests
 from event_recorder.introspect.torch.samples import nonfinite_positions
-from event_recorder.introspect.torch.tensors import host_number
-from event_recorder.probes.engine.dataloader import Fetch
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Incident, Probe, register
 from event_recorder.probes.run import Run, current_run
 from event_recorder.runtime.faults import contained
+from event_recorder.runtime.lanes import local
 from event_recorder.runtime.patching import Original, Patches
 from event_recorder.runtime.rows import write_row
 from event_recorder.schema import Channel
 
-_MOST_IN_EVERY_STEP = 1024
-_MOST_ON_FAILURE = 65_536
+_MOST_INDICES = 65_536
+#: An incident on a device is noticed as many steps late as the host has run ahead.
+_REMEMBERED_STEPS = 16
+
 _requests: ByIdentity[Requests] = ByIdentity()
 
 
@@ -29,6 +31,8 @@ def install(patches: Patches) -> None:
 
 def _next_index(original: Original, iterator: LoaderIterator) -> object:
     __tracebackhide__ = True
+    if Channel.DATA not in local.lane.scope.channels:
+        return original(iterator)
     requests = _before_draw(iterator)
     drawn = original(iterator)
     if requests is not None:
@@ -64,61 +68,56 @@ class Indices(Probe):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        #: Those of the latest step's batch.
-        self.current: list[int] | None = None
+        #: That of the latest step's batch.
+        self.current: Delivery | None = None
         self._next: Delivery | None = None
-        self._is_in_step = False
+        self._recent: deque[tuple[int, Delivery]] = deque(maxlen=_REMEMBERED_STEPS)
         self._is_in_lockstep = True
         self._has_stepped = False
-        self._was_nonfinite = False
 
     def delivered(self, delivery: Delivery) -> None:
-        if self._is_in_step:
+        if self.run.doing == "step":
             return
         batches = self.run.engine._dataloader_iter
-        if type(batches) is Fetch:
-            batches = batches.parts[1]
         if batches is delivery.iterator():
-            self._next = delivery
+            # A handler that takes a batch for itself does not give it to the step.
+            self._next = delivery if self.run.doing == "fetch" else self._next
         elif not is_a(batches, LoaderIterator):
             began_earlier = not self._has_stepped and delivery.position > 0
             if began_earlier or self._next is not None:
                 self._is_in_lockstep = False
+            delivery.is_in_order = False  # the wrapper may have rearranged it
             self._next = delivery if self._is_in_lockstep else None
 
     def before_step(self, batch: object) -> None:
-        delivery, self._next = self._next, None
-        self._is_in_step = self._has_stepped = True
-        if delivery is None:
-            self.current, self._is_in_lockstep = None, False
+        self.current, self._next = self._next, None
+        self._has_stepped = True
+        if self.current is None:
+            self._is_in_lockstep = False
             return
-        self.current = indices = delivery.indices
-        if indices is not None and self.run.is_due(Channel.DATA):
-            write_row("batch_indices", {"count": len(indices), "indices": indices[:_MOST_IN_EVERY_STEP]})
+        if id(batch) != self.run.fetched_id:  # a handler has put another in its place
+            self.current.is_in_order = False
+        self._recent.append((self.run.iteration, self.current))
+        if self.run.is_requested():
+            self._write("requested", self.run.iteration, self.current)
 
-    def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
-        indices = self.current
-        if indices is None or self._was_nonfinite or not self._is_in_step or not roots:
+    def incident(self, incident: Incident) -> None:
+        if (delivery := self.delivery_at(incident.iteration)) is not None:
+            self._write(incident.kind, incident.iteration, delivery)
+
+    def fetch_failed(self) -> None:
+        if self._next is not None and self._next.has_failed:
+            self._write("fetch", self.run.iteration, self._next)
+
+    def delivery_at(self, iteration: int) -> Delivery | None:
+        return dict(self._recent).get(iteration)
+
+    def _write(self, reason: str, iteration: int, delivery: Delivery) -> None:
+        indices = delivery.indices
+        if indices is None:
             return
-        loss = host_number(roots[0])
-        if loss is not None and not math.isfinite(loss):
-            self._was_nonfinite = True
-            for path, positions in nonfinite_positions(self.run.engine.state.batch, len(indices)).items():
-                broken = [indices[position] for position in positions[:_MOST_IN_EVERY_STEP]]
-                write_row("nonfinite_samples", {"path": path, "indices": broken})
-
-    def after_step(self, output: object) -> None:
-        self._is_in_step = False
-
-    def step_failed(self, error: BaseException) -> None:
-        self._is_in_step = False
-        _note_failure("step", self.current)
-
-    def run_ended(self, outcome: str) -> None:
-        if outcome == "raised" and self._next is not None and self._next.has_failed:
-            _note_failure("fetch", self._next.indices)
-
-
-def _note_failure(during: str, indices: list[int] | None) -> None:
-    if indices is not None:
-        write_row("failed_batches", {"during": during, "count": len(indices), "indices": indices[:_MOST_ON_FAILURE]})
+        row = {"reason": reason, "count": len(indices), "indices": indices[:_MOST_INDICES]}
+        if reason == "non-finite" and delivery is self.current and delivery.is_in_order:
+            positions = nonfinite_positions(self.run.engine.state.batch, len(indices))
+            row["nonfinite_indices"] = [indices[position] for position in positions[:_MOST_INDICES]]
+        write_row("batch_indices", row | self.run.counters_at(iteration))

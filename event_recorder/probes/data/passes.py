@@ -18,8 +18,7 @@ from event_recorder.probes.data import counts
 from event_recorder.probes.data.indices import Indices
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run
-from event_recorder.runtime.faults import contained
-from event_recorder.runtime.patching import Original, Patches
+from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_row
 from event_recorder.schema import Channel, Row
 
@@ -90,17 +89,10 @@ _memory = _Memory()
 
 def install(patches: Patches) -> None:
     register(patches, Passes)
-    patches.wrap(DataLoader, "__init__", _make_loader)
+    patches.after(DataLoader, "__init__", _note_location)
     patches.on_undo(_memory.forget)
 
 
-def _make_loader(original: Original, loader: object, /, *args: object, **kwargs: object) -> None:
-    __tracebackhide__ = True
-    original(loader, *args, **kwargs)
-    _note_location(loader)
-
-
-@contained
 def _note_location(loader: object) -> None:
     _memory.locations.put(loader, user_location())
 
@@ -184,9 +176,10 @@ class Passes(Probe):
             self.run.note_blind_spot("samples", "its batches are on a device already, and reading them would wait")
             return
         if samples is not None:
-            indices = Indices.of(self.run)
+            followed = Indices.of(self.run)
+            delivery = None if followed is None else followed.current
             look.batches.append(samples)
-            look.indices.append(None if indices is None else indices.current)
+            look.indices.append(delivery.indices if delivery and delivery.is_in_order else None)
             look.samples += samples.size
             self._look = look
 

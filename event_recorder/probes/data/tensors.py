@@ -3,7 +3,7 @@
 import math
 import struct
 import weakref
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ from event_recorder.introspect.torch.tensors import (
     unobserved,
 )
 from event_recorder.probes import emit
+from event_recorder.probes.engine.incidents import Incidents
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run
 from event_recorder.runtime.faults import report
@@ -38,8 +39,8 @@ from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import Pending, write_numbers, write_pending
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
-from event_recorder.stats.columns import FINGERPRINT, MAX, MEAN, MIN, NONFINITE, SPARE, STD
-from event_recorder.stats.numbers import Numbers
+from event_recorder.stats.columns import FINGERPRINT, MAX, MEAN, MIN, NONFINITE, SPARE, STD, Floats
+from event_recorder.stats.numbers import Numbers, is_null
 from event_recorder.stats.summary import Measurable, measure
 from event_recorder.storage.journal.records import NULL
 
@@ -201,7 +202,7 @@ class Batches(_Values):
         if self._held is not None:
             self._finish(self._held)
 
-    def step_failed(self, error: BaseException) -> None:
+    def step_failed(self, error: BaseException | None) -> None:
         self.after_step(None)
 
     def _write(self, plan: _Plan, items: list[Any]) -> None:
@@ -241,7 +242,15 @@ class Outputs(_Values):
         for row in plan.with_graph:
             output = items[row] if is_tensor(items[row]) else items[row][0]  # a field's first member
             numbers.put((row, _LIVE_GRAPHS), _count_live_graphs(self.run, plan.site.rows[row]["path"], output))
+        numbers.when_complete(partial(self._look_for_nan, self.run.iteration))
         emit.emit(plan.site, numbers)
+
+    def _look_for_nan(self, iteration: object, values: Floats) -> None:
+        """Infinity does not count: masked scores are meant to hold it."""
+        minima = values[:, _OUTPUT_COLUMNS.index(MIN)]
+        incidents = Incidents.of(self.run)
+        if incidents is not None and type(iteration) is int and (np.isnan(minima) & ~is_null(minima)).any():
+            incidents.note_nonfinite(iteration, "output", math.nan)
 
 
 class _Witness:

@@ -1,14 +1,14 @@
 """The `dataloader_calls` table: data given to an engine, iterators made, batches fetched."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 from ignite.engine.deterministic import DeterministicEngine
 from ignite.engine.engine import Engine
+from ignite.engine.events import Events
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from event_recorder.identity import reduce_to
 from event_recorder.introspect.python import lengths
 from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.torch.samplers import sampler_of, shuffled_by
@@ -16,7 +16,6 @@ from event_recorder.probes.engine.loop import Loop, current_loop
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run, current_run
 from event_recorder.runtime.faults import contained
-from event_recorder.runtime.lanes import local
 from event_recorder.runtime.patching import Original, Patches
 from event_recorder.runtime.rows import write_site
 from event_recorder.runtime.stream import Site, stream
@@ -31,7 +30,7 @@ def install(patches: Patches) -> None:
     # Asking for a length would run the user's code, so these listen to those who ask anyway.
     patches.wrap(Engine, "_get_data_length", _get_data_length)
     patches.wrap(SequentialSampler, "__iter__", _sequential_indices)
-    patches.set(RandomSampler, "num_samples", property(partial(_num_samples, vars(RandomSampler)["num_samples"].fget)))
+    patches.wrap(RandomSampler, "num_samples", _num_samples)
 
 
 class Loading(Probe):
@@ -138,6 +137,8 @@ def _make_iterator(original: Original, engine: Engine) -> None:
         return
     loop.move(state.epoch, state.iteration + 1)
     _iterate(loop, state.dataloader, partial(original, engine))
+    if engine.last_event_name is Events.DATALOADER_STOP_ITERATION and loop.lane.place == loop.place:
+        begin_fetch(loop)  # Ignite tries again, with no event
 
 
 def _iterate(loop: Loop, data: object, make: Callable[[], object]) -> None:
@@ -145,65 +146,19 @@ def _iterate(loop: Loop, data: object, make: Callable[[], object]) -> None:
     __tracebackhide__ = True
     site = _site(loop, "iter", data)
     loop.lane.call(site.id if site else 0, make, ())
-    if loop.running:
-        wrap_iterator(loop)
+    loop.fetch_site = None
 
 
-@contained
-def wrap_iterator(loop: Loop) -> None:
-    engine = loop.engine
-    unwrap_iterator(engine)
-    batches, data = engine._dataloader_iter, engine.state.dataloader
-    if batches is not None and data is not None and (site := _site(loop, "next", data)) is not None:
-        engine._dataloader_iter = Fetch(loop, batches, site)
-
-
-def unwrap_iterator(engine: Engine) -> None:
-    if type(engine._dataloader_iter) is Fetch:
-        engine._dataloader_iter = engine._dataloader_iter.parts[1]
-
-
-class Fetch:
-    """Stands in for the engine's iterator. Not a generator: Ignite goes on using it after a swallowed exception."""
-
-    # One tuple, because `__getattr__` makes every attribute slow to reach.
-    __slots__ = ("parts",)
-
-    def __init__(self, loop: Loop, batches: Iterator[object], site: Site) -> None:
-        self.parts = loop, batches, site
-
-    def __iter__(self) -> "Fetch":
-        return self
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(object.__getattribute__(self, "parts")[1], name)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return reduce_to(self.parts[1])
-
-    def __next__(self) -> object:
-        __tracebackhide__ = True
-        (loop, batches, site), lane = self.parts, local.lane
-        if lane.scope is not loop:
-            return self._adopted()
-        # GET_BATCH_COMPLETED follows at once, and its record ends this call.
-        return lane.call(site.id, next, (_observed(loop, batches) if loop.observers else batches,), False)
-
-    def _adopted(self) -> object:
-        """A fetch of a run that began before the recording did, or one that the user makes from elsewhere."""
-        __tracebackhide__ = True
-        loop, batches, _ = self.parts
-        if loop.outer is not None or not stream.sinks or loop.engine._dataloader_iter is not self:
-            return next(batches)
-
-        def fetch() -> object:
-            loop.move(loop.epoch, loop.iteration + 1)
-            return next(self)
-
-        return loop.enter(fetch)
-
-
-def _observed(loop: Loop, batches: Iterator[object]) -> Iterator[object]:
+def begin_fetch(loop: Loop) -> None:
+    """A fetch lasts until the loop's next event, or an error. The engine's iterator stays the program's own."""
+    if loop.fetch_site is None:
+        loop.fetch_site = _site(loop, "next", loop.engine.state.dataloader)
     for observer in loop.observers:
-        batches = observer.fetch(loop, batches)
-    return batches
+        observer.before_fetch(loop)
+    loop.doing = "fetch"
+    loop.lane.open(loop.fetch_site.id if loop.fetch_site else 0)
+
+
+def end_fetch(loop: Loop, status: int) -> None:
+    loop.doing, loop.lane.place = None, loop.place
+    loop.lane.close(status)

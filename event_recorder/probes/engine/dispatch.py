@@ -8,44 +8,53 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from logging import DEBUG, Logger
+from sys import _getframe
 from time import perf_counter
 
 from ignite.engine.engine import Engine
+from ignite.engine.events import Events
 
 from event_recorder.introspect.ignite.handlers import Entry, Filtered, split_arguments, split_filter
-from event_recorder.probes.engine.dataloader import Fetch, unwrap_iterator, wrap_iterator
-from event_recorder.probes.engine.loop import Loop, loop_of
+from event_recorder.probes.engine.dataloader import begin_fetch, end_fetch
+from event_recorder.probes.engine.loop import Loop
 from event_recorder.probes.engine.registrations import Attachment, introduce
 from event_recorder.probes.engine.state_changes import Actor
-from event_recorder.probes.engine.step import unwrap_step, wrap_step
+from event_recorder.probes.engine.step import abandon_step, begin_step, end_step
 from event_recorder.probes.moments import announce
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
+from event_recorder.runtime.patching import Original
 from event_recorder.runtime.stream import Site, stream
 from event_recorder.schema import ITERATION_EVENTS, event_name
-from event_recorder.storage.journal.records import FILTERED, HEAD, POINT, RAISED, SKIPPED
+from event_recorder.storage.journal.records import DEPTH, EXHAUSTED, FILTERED, HEAD, POINT, RAISED, SKIPPED
 
 _pack_head = HEAD.pack
 _MOST_CACHED = 1024
+_BATCH_CAME, _STEP_RETURNED = Events.GET_BATCH_COMPLETED, Events.ITERATION_COMPLETED
 #: The moment that comes after an event's handlers.
 _MOMENTS = {"EPOCH_STARTED": "epoch_started", "EPOCH_COMPLETED": "epoch_ended", "COMPLETED": "run_completed"}
+_BEGINNINGS = {"GET_BATCH_STARTED": begin_fetch, "ITERATION_STARTED": begin_step}
+_LAST_EVENTS = ("COMPLETED", "TERMINATE", "INTERRUPT")
+#: The program fires its own events through this, and Ignite's loop does not.
+_FIRE_BY_HAND = Engine.fire_event.__code__
 
 Arguments = tuple[object, ...]
 
 
 class _Event:
-    __slots__ = ("event", "is_fetch", "is_followed", "moment", "name", "precedes_use", "site", "site_id")
+    __slots__ = ("begins", "event", "is_builtin", "is_fetch", "is_followed", "moment", "name", "site", "site_id")
 
     def __init__(self, event: object) -> None:
         self.event = event  # held, so that its id stays its own
         self.name = name = event_name(event)
         self.site = Site("events", {"event": name})
         self.site_id = self.site.id
+        self.is_builtin = type(event) is Events
         #: It carries the iteration that it feeds, which Ignite counts only once the batch has come.
         self.is_fetch = name in ("GET_BATCH_STARTED", "GET_BATCH_COMPLETED")
-        #: The iterator or the step is used next, and anything may have replaced it.
-        self.precedes_use = name in ("GET_BATCH_STARTED", "ITERATION_STARTED")
+        #: Begins what Ignite does after it.
+        self.begins = _BEGINNINGS.get(name) if self.is_builtin else None
         #: The engine's loop goes straight on to something that is recorded, and that ends this event.
         self.is_followed = name in ITERATION_EVENTS
         self.moment = _MOMENTS.get(name)
@@ -86,18 +95,26 @@ def _introduce(loop: Loop, event: _Event, entry: Entry) -> Attachment:
     return attachment
 
 
-def fire_event(engine: Engine, event_name: object, *event_args: object, **event_kwargs: object) -> None:
+def fire_event(_: Original, engine: Engine, /, event_name: object, *event_args: object, **event_kwargs: object) -> None:
     __tracebackhide__ = True
     lane = local.lane
     loop: Loop = lane.scope  # type: ignore[assignment]
     if loop.engine is not engine:
         _fire_from_outside(engine, event_name, event_args, event_kwargs)
         return
+    event = _events.get(id(event_name)) or _Event(event_name)
+    if loop.doing is not None and event.is_builtin and _getframe(2).f_code is not _FIRE_BY_HAND:
+        if event_name is _BATCH_CAME and loop.doing == "fetch":  # this event's record ends the fetch
+            loop.doing, lane.place = None, loop.place
+            loop.fetched_id = id(engine.state.batch)
+        elif event_name is _STEP_RETURNED and loop.doing == "step":
+            end_step(loop)
+        elif lane.place == loop.place + DEPTH:
+            end_call(loop, None)
     state, logger = engine.state, engine.logger
     if type(logger) is not Logger or logger.isEnabledFor(DEBUG):
         logger.debug(f"{state.epoch} | {state.iteration}, Firing handlers for event {event_name}")
     engine.last_event_name = event_name  # type: ignore[assignment]
-    event = _events.get(id(event_name)) or _Event(event_name)
     iteration = state.iteration + 1 if event.is_fetch else state.iteration
     if iteration != loop.iteration or state.epoch != loop.epoch:
         loop.advance(state.epoch, iteration)
@@ -105,7 +122,7 @@ def fire_event(engine: Engine, event_name: object, *event_args: object, **event_
     handlers = engine._event_handlers[event_name]
     if handlers or event.moment or loop.observers:
         arguments = loop, event, handlers, event_args, event_kwargs
-        closes = not (event.is_followed and loop.step)
+        closes = not (event.is_followed and loop.running and lane.place == loop.place)
         if loop.watch is None:
             lane.call(event.site_id, _dispatch, arguments, closes)
         else:
@@ -116,12 +133,23 @@ def fire_event(engine: Engine, event_name: object, *event_args: object, **event_
             stream.write(record)
         except ValueError as error:
             stream.overflow(record, error)
-    if event.precedes_use and loop.running:
-        if not event.is_fetch:
-            if engine._process_function is not loop.step:
-                wrap_step(loop)
-        elif type(engine._dataloader_iter) is not Fetch:
-            wrap_iterator(loop)
+    if event.begins is not None and loop.running and lane.place == loop.place:
+        if not (engine.should_terminate or engine.should_terminate_single_epoch or engine.should_interrupt):
+            event.begins(loop)
+        elif engine.should_interrupt:
+            loop.history.resumes_with = event.begins
+    elif loop.is_adopted and event.name in _LAST_EVENTS and lane.place == loop.place:
+        loop.leave()
+
+
+def end_call(loop: Loop, error: BaseException | None) -> None:
+    """End a fetch or a step that the usual event did not follow."""
+    if loop.doing == "step":
+        abandon_step(loop, error)
+    elif loop.doing == "fetch":
+        if error is not None:
+            announce(loop.moments.fetch_failed)
+        end_fetch(loop, EXHAUSTED if error is None else RAISED)
 
 
 def _dispatch(loop: Loop, event: _Event, handlers: list[Entry], extra: Arguments, keywords: dict[str, object]) -> None:
@@ -183,28 +211,18 @@ def _fire_from_outside(engine: Engine, event: object, args: Arguments, keywords:
     """An event of an engine that is idle, is not the innermost, or began its run before the recording did."""
     __tracebackhide__ = True
     active.start_writing()
-    fire = partial(fire_event, engine, event, *args, **keywords)
-    loop = loop_of(engine)
-    if loop is None or loop.outer is not None:
-        is_unseen = loop is None and _is_running(engine)
-        loop = Loop(engine, running=_is_running(engine))
-        loop.running = is_unseen and loop.history.lane is None
-    if not loop.running:
-        loop.once(fire)
-    elif event_name(event) in ("COMPLETED", "TERMINATE", "INTERRUPT"):
-        loop.once(fire)
-        unwrap(engine)
+    fire = partial(fire_event, Engine._fire_event, engine, event, *args, **keywords)
+    loop = Loop(engine, running=_is_running(engine))
+    is_from_its_loop = type(event) is Events and _getframe(3).f_code is not _FIRE_BY_HAND
+    is_unseen = loop.running and loop.history.lane is None and is_from_its_loop
+    loop.running = loop.is_adopted = is_unseen
+    if is_unseen:
+        loop.enter()
+        fire()
     else:
-        loop.enter(fire)
-        if loop.step is None:  # nothing leads to it again
-            loop.release()
+        loop.once(fire)
 
 
 def _is_running(engine: Engine) -> bool:
     generator = getattr(engine, "_internal_run_generator", None)
     return bool(generator.gi_running) if generator is not None else engine._dataloader_iter is not None
-
-
-def unwrap(engine: Engine) -> None:
-    unwrap_step(engine)
-    unwrap_iterator(engine)

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any
 
 from event_recorder.introspect.python.frames import is_users
@@ -38,7 +38,7 @@ _numbers = itertools.count(1)
 
 def install(patches: Patches) -> None:
     patches.set(active, "note_uncaught", note_uncaught)
-    patches.wrap(threading, "excepthook", _thread_ended)
+    patches.hook(threading, "excepthook", _thread_ended)
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell is not None:
         shell.events.register("post_run_cell", _cell_ended)
@@ -75,7 +75,7 @@ def note_error(error: BaseException) -> None:
     note_outcome(swallowed=False)
     described = traceback.TracebackException.from_exception(error)
     caught_in = error.__traceback__.tb_frame if error.__traceback__ else sys._getframe()
-    described.stack[:0] = traceback.extract_stack(caught_in)[:-1]
+    described.stack[:0] = _callers_of(caught_in)
     users = [f"{frame.filename}:{frame.lineno}" for frame in described.stack if is_users(frame.filename)]
     row: Row = {
         "type": type(error).__name__,
@@ -87,6 +87,13 @@ def note_error(error: BaseException) -> None:
     _propagating.row, _propagating.identity = write_pending(Site("errors", row)), _identity(error)
     _propagating.last_written = _propagating.identity
     _propagating.last_number = row["number"]
+
+
+def _callers_of(frame: FrameType) -> list[traceback.FrameSummary]:
+    """A forked process still has its parent's frames, which Python would not print either."""
+    callers = traceback.extract_stack(frame)[:-1]
+    starts = [at for at, caller in enumerate(callers) if caller.name == "_bootstrap"]
+    return callers[max(starts, default=0) :]
 
 
 @contained

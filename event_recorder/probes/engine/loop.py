@@ -1,19 +1,20 @@
 """A run as the patches of Ignite's loop see it."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from ignite.engine.engine import Engine
 
-from event_recorder.identity import StandIn
+from event_recorder.introspect.python.tracing import stop_tracing
 from event_recorder.probes import hooks
-from event_recorder.probes.engine.state_changes import Watch
+from event_recorder.probes.engine.state_changes import Actor, Watch
 from event_recorder.probes.moments import Moments
 from event_recorder.probes.run import Run, current_run
+from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
-from event_recorder.runtime.lanes import local
-from event_recorder.runtime.stream import Site
+from event_recorder.runtime.lanes import all_lanes, local
+from event_recorder.runtime.stream import Site, stream
 from event_recorder.schema import Channel
 
 T = TypeVar("T")
@@ -23,17 +24,25 @@ class Loop(Run):
     def __init__(self, engine: Engine, *, running: bool, starting: bool = False) -> None:
         #: Handler entries, ready to be called, by the id of the entry.
         self.calls: dict[int, Any] = {}
-        #: Our stand-in for the process function, while it is in place, and the site by which it knows itself.
-        self.step: StandIn | None = None
-        self.step_site: Site | None = None
         self.observers: list[hooks.Observer] = []
-        #: Whether a step needs more than its beginning and end noted.
-        self.is_detailed = False
+        #: It began before the recording did, so that no patch of ours waits for its end.
+        self.is_adopted = False
+        #: Its lane's place between calls.
+        self.place = 0
+        self.fetch_site: Site | None = None
+        #: The process function as it was last seen, with its sites.
+        self.step_function: object = None
+        self.step_site = Site("steps", {})
+        self.step_actor = Actor({})
+        #: What the observers have put around the step under way.
+        self.around_step: ExitStack | None = None
         super().__init__(engine, running=running, starting=starting)
 
     def refresh(self) -> None:
         super().refresh()
-        self.calls.clear()  # so that a new recording is introduced to the handlers
+        # So that a new recording is introduced to the handlers and the step.
+        self.calls.clear()
+        self.step_function = None
         if self.outer is None:  # it has not been entered
             return
         self.observers = hooks.observers_of(self)
@@ -42,14 +51,6 @@ class Loop(Run):
             self.watch = None
         elif self.watch is None:
             self.watch = self._new_watch()
-        moments = self.moments
-        self.is_detailed = bool(
-            self.observers
-            or self.channels.keys() - {Channel.EVENTS}
-            or moments.before_step
-            or moments.after_step
-            or moments.step_failed
-        )
 
     @contained
     def _new_watch(self) -> Watch:
@@ -60,50 +61,53 @@ class Loop(Run):
                 watch.add_optimizer(optimizer)
         return watch
 
-    def enter(self, function: Callable[[], T]) -> T:
-        """Call `function` as a part of this run."""
-        __tracebackhide__ = True
-        outer = current_run()
+    def enter(self) -> None:
+        """Put this thread's rows in this run, until `leave`."""
+        lane, outer = self.lane, current_run()
         if outer is not None and outer.watch is not None:
             outer.watch.flush()
-        try:
-            return local.lane.within(self, partial(self._inside, function))
-        finally:
-            if self.running:
-                self.history.lane = None
-            self.calls.clear()
-            if outer is not None and outer.watch is not None:
-                outer.watch.rebase()
-                outer.watch.add_engine(self.engine)
-
-    def _inside(self, function: Callable[[], T]) -> T:
-        __tracebackhide__ = True
+        self.place, self.outer = lane.place, lane.scope
+        self.outermost = None if outer is None else outer.root
+        lane.scope = self
         if self.running:
-            self.history.lane = self.lane.number
+            self.history.lane = lane.number
         self.refresh()
         self.move(self.engine.state.epoch, self.engine.state.iteration)
-        return function()
+
+    def leave(self) -> None:
+        outer, self.outer, self.outermost = self.outer, None, None
+        if outer is None:
+            return
+        self.lane.scope, self.lane.place = outer, self.place
+        if self.running:
+            self.history.lane = None
+        # Probes refer to their run, and that cycle would keep the engine alive.
+        self.probes, self.calls, self.moments = {}, {}, Moments()
+        stream.send(outer.context())
+        if isinstance(outer, Run) and outer.watch is not None:
+            outer.watch.rebase()
+            outer.watch.add_engine(self.engine)
+        if active.patches is None:
+            leave_adopted()
 
     def once(self, function: Callable[[], T]) -> T:
-        """As `enter`, for the last time."""
+        """Call `function` as all of this run."""
         __tracebackhide__ = True
+        lane, outer, place = self.lane, self.lane.scope, self.lane.place
         try:
-            return self.enter(function)
+            self.enter()
+            return function()
         finally:
-            self.release()
-
-    def release(self) -> None:
-        """Probes refer to their run, and that cycle would keep the engine alive."""
-        self.probes, self.moments = {}, Moments()
+            lane.scope, lane.place = outer, place
+            self.leave()
 
 
-def loop_of(engine: Engine) -> Loop | None:
-    """The run whose stand-in is this engine's process function."""
-    step = vars(engine).get("_process_function")
-    if type(step) is not StandIn:
-        return None
-    loop: Loop = step.args[0]
-    return loop if loop.step is step and loop.engine is engine else None
+def leave_adopted() -> None:
+    """The patches are gone, so nothing will tell of the end of a step or of an adopted run."""
+    stop_tracing()
+    for lane in all_lanes():
+        if isinstance(lane.scope, Loop) and lane.scope.is_adopted:
+            lane.scope.leave()
 
 
 def current_loop(engine: Engine) -> Loop | None:

@@ -26,9 +26,10 @@ from event_recorder.introspect.ignite.state_access import Access, infer
 from event_recorder.introspect.python.construction import lines_that_made
 from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.python.objects import attributes
-from event_recorder.probes.engine.loop import loop_of
+from event_recorder.probes.engine.loop import Loop
 from event_recorder.probes.engine.state_changes import Actor
 from event_recorder.probes.engines import as_target
+from event_recorder.probes.run import current_run
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Original, Patches
@@ -65,7 +66,7 @@ def install(patches: Patches) -> None:
 def _add_event_handler(original: Original, engine: Engine, /, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
     handle = original(engine, *args, **kwargs)
-    event = args[0] if args else kwargs["event_name"]
+    event = args[0]
     if not is_a(event, EventsList):  # for which Ignite has called this once for each event
         _note_attached(engine, event, engine._event_handlers[event][-1])
     return handle
@@ -77,8 +78,10 @@ def _remove_event_handler(original: Original, engine: Engine, handler: object, e
     original(engine, handler, event_name)
     kept = {id(entry[2]) for entry in engine._event_handlers[event_name]}
     _note_removed(engine, event_name, [entry for entry in before if id(entry[2]) not in kept])
-    if (loop := loop_of(engine)) is not None:
-        loop.calls.clear()  # or the handler would live until the run ends
+    run = current_run()
+    for loop in run.outwards() if run else ():
+        if isinstance(loop, Loop):
+            loop.calls.clear()  # or the handler would live until the run ends
 
 
 def _attachments_of(engine: Engine) -> dict[int, Attachment]:

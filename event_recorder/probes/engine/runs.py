@@ -1,5 +1,6 @@
 """The `runs` table, and an engine's rows in `restores`."""
 
+import sys
 import threading
 from functools import partial
 
@@ -8,8 +9,8 @@ from ignite.engine.engine import Engine
 from event_recorder.introspect.python.frames import user_location
 from event_recorder.probes import emit
 from event_recorder.probes.engine import dataloader, dispatch, exceptions, registrations
-from event_recorder.probes.engine.loop import Loop, current_loop, loop_of
-from event_recorder.probes.engine.step import wrap_step
+from event_recorder.probes.engine.loop import Loop, current_loop, leave_adopted
+from event_recorder.probes.engine.step import introduce_step
 from event_recorder.probes.engines import history_of, names_of_run
 from event_recorder.probes.moments import announce
 from event_recorder.probes.run import current_run
@@ -29,18 +30,18 @@ _given = _Arguments()
 
 
 def install(patches: Patches) -> None:
-    patches.set(Engine, "_fire_event", dispatch.fire_event)
+    patches.on_undo(leave_adopted)
+    patches.wrap(Engine, "_fire_event", dispatch.fire_event)
     patches.wrap(Engine, "run", _run)
     patches.wrap(Engine, "_internal_run", _internal_run)
     patches.wrap(Engine, "_internal_run_legacy", _internal_run)
     patches.wrap(Engine, "_handle_exception", _handle_exception)
-    patches.wrap(Engine, "load_state_dict", _load_state_dict)
+    patches.after(Engine, "load_state_dict", _note_restored)
 
 
 def _run(original: Original, engine: Engine, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
-    code = getattr(original, "__code__", None)
-    given = dict(zip(code.co_varnames[1:] if code else (), args, strict=False)) | kwargs
+    given = dict(zip(original.__code__.co_varnames[1:], args, strict=False)) | kwargs
     _given.data, _given.epoch_length = given.get("data") is not None, given.get("epoch_length") is not None
     if (outer := current_run()) is not None and outer.watch is not None:
         outer.watch.flush()
@@ -56,20 +57,23 @@ def _internal_run(original: Original, engine: Engine) -> object:
         outer.watch.rebase()  # `run` has reset the counters, which is not the calling handler's doing
     is_resumed = getattr(engine._internal_run_generator, "gi_frame", None) is not None
     loop = Loop(engine, running=True, starting=not is_resumed)
-    return loop.once(partial(_recorded_run, loop, original))
-
-
-def _recorded_run(loop: Loop, original: Original) -> object:
-    __tracebackhide__ = True
-    engine, outcome = loop.engine, "raised"
-    try:
+    resume, loop.history.resumes_with = loop.history.resumes_with, None
+    lane, scope, place = loop.lane, loop.lane.scope, loop.lane.place
+    outcome = "raised"
+    try:  # as `loop.once`, without its frames in the stack of every step
+        loop.enter()
         _begin(loop)
+        if is_resumed and resume is not None:
+            resume(loop)
         state = original(engine)
         outcome = _outcome(engine)
         return state
     finally:
-        dispatch.unwrap(engine)
-        _end(loop, outcome)
+        try:
+            _end(loop, outcome)
+        finally:
+            lane.scope, lane.place = scope, place
+            loop.leave()
 
 
 def _outcome(engine: Engine) -> str:
@@ -91,14 +95,14 @@ def _begin(loop: Loop) -> None:
     _note_run(engine, "start", location=user_location(), epoch_length_given=has_length, **names_of_run(engine))
     if has_data:
         dataloader.note_load(loop, engine.state.dataloader, "run")
-    wrap_step(loop)
-    dataloader.wrap_iterator(loop)
+    introduce_step(loop)
     announce(loop.moments.run_started)
 
 
 @contained
 def _end(loop: Loop, outcome: str) -> None:
     is_outermost = loop.outermost is None
+    dispatch.end_call(loop, sys.exc_info()[1])
     loop.move(loop.engine.state.epoch, loop.engine.state.iteration)
     for observer in loop.observers:
         observer.run_ended(loop)
@@ -117,26 +121,21 @@ def _note_run(engine: Engine, action: str, **columns: object) -> None:
 
 def _handle_exception(original: Original, engine: Engine, error: BaseException) -> None:
     __tracebackhide__ = True
+    loop = current_loop(engine)
+    if loop is not None:
+        dispatch.end_call(loop, error)
     exceptions.note_error(error)
     try:
         original(engine, error)
-    except BaseException:
-        if current_loop(engine) is None:  # its run began before the recording did
-            if (adopted := loop_of(engine)) is not None:
-                adopted.release()
-            dispatch.unwrap(engine)
+        exceptions.note_outcome(swallowed=True)
+    finally:
+        is_last = engine._dataloader_iter is None  # Ignite asks once for the epoch, and then for the run
+        if is_last and (loop is None or loop.is_adopted):  # no `_end` follows
             exceptions.note_outcome(swallowed=False)
-        raise
-    exceptions.note_outcome(swallowed=True)
+            if loop is not None:
+                loop.leave()
 
 
-def _load_state_dict(original: Original, engine: Engine, *args: object, **kwargs: object) -> None:
-    __tracebackhide__ = True
-    original(engine, *args, **kwargs)
-    _note_restored(engine)
-
-
-@contained
 def _note_restored(engine: Engine) -> None:
     row = {"restored": "engine", "restored_id": history_of(engine).id, "progress": int(engine.state.iteration)}
     active.when_writing(partial(write_row, "restores", {**row, "location": user_location()}))

@@ -84,7 +84,7 @@ class Watch:
             self.rebase()
 
     def during(self, function: Callable[..., T], arguments: tuple[object, ...]) -> T:
-        """Watch while `function` dispatches an event or a step."""
+        """Watch while `function` dispatches an event."""
         __tracebackhide__ = True
         outer = self._actor
         try:
@@ -99,8 +99,21 @@ class Watch:
             if outer is None:
                 self._snapshots, self._rates = [], []
 
+    def begin(self, actor: Actor) -> None:
+        """Watch a step, until `end`."""
+        self._actor = actor
+        self._look()
+        if actor.rebinds:
+            self._let_go(actor.rebinds)
+
+    def end(self) -> None:
+        try:
+            self.flush()
+        finally:
+            self._actor, self._snapshots, self._rates = None, [], []
+
     def call(self, actor: Actor, function: Callable[..., T], arguments: tuple[object, ...]) -> T:
-        """Call a handler or step, and put what changes down to it."""
+        """Call a handler, and put what changes down to it."""
         __tracebackhide__ = True
         self._actor = actor
         if actor.rebinds:

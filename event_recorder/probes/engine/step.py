@@ -1,112 +1,75 @@
-"""The `steps` table: a stand-in for the process function, in place while the engine runs."""
+"""The `steps` table. A step lasts from the handlers of `ITERATION_STARTED` to `ITERATION_COMPLETED`, or to an error.
 
-from collections.abc import Callable
+The process function is not wrapped, so the program and its debugger meet nothing of ours there.
+"""
+
 from contextlib import ExitStack
-from functools import partial
 
-from ignite.engine.engine import Engine
-
-from event_recorder.identity import StandIn, callable_name, handler_ids
+from event_recorder.identity import callable_name, handler_ids
+from event_recorder.introspect.ignite.handlers import step_function
 from event_recorder.introspect.ignite.state_access import infer
 from event_recorder.probes import emit
-from event_recorder.probes.engine.loop import Loop, loop_of
+from event_recorder.probes.engine.loop import Loop
 from event_recorder.probes.engine.registrations import note_accesses
-from event_recorder.probes.engine.state_changes import Actor, Watch
-from event_recorder.probes.hooks import StepCall
+from event_recorder.probes.engine.state_changes import Actor
 from event_recorder.probes.moments import announce
 from event_recorder.runtime.faults import contained
-from event_recorder.runtime.lanes import local
-from event_recorder.runtime.stream import Site, stream
+from event_recorder.runtime.stream import Site
+from event_recorder.storage.journal.records import RAISED, SKIPPED
 
-Step = Callable[[Engine, object], object]
+
+def begin_step(loop: Loop) -> None:
+    engine = loop.engine
+    if engine.__dict__.get("_process_function", loop) is not loop.step_function:
+        introduce_step(loop)
+    loop.doing = "step"
+    loop.lane.open(loop.step_site.id)
+    if loop.moments.before_step:
+        announce(loop.moments.before_step, engine.state.batch)
+    if loop.observers:
+        loop.around_step = ExitStack()
+        for observer in loop.observers:
+            loop.around_step.enter_context(observer.around_step(loop))
+    if loop.watch is not None:
+        loop.watch.begin(loop.step_actor)
 
 
 @contained
-def wrap_step(loop: Loop) -> None:
+def introduce_step(loop: Loop) -> None:
     engine = loop.engine
-    if "_process_function" not in vars(engine):  # a subclass has made it a method or a property
-        return
-    unwrap_step(engine)
-    function = engine._process_function
-    actor = Actor({"handler": callable_name(function), "handler_id": handler_ids(function)})
+    function = step_function(engine)
+    labels = {"handler": callable_name(function), "handler_id": handler_ids(function)}
+    if labels != loop.step_actor.labels:
+        loop.step_actor = Actor(labels)
+        loop.step_site = Site("steps", {"function": labels["handler"]})
     if loop.watch is not None:
-        note_accesses(actor, infer(function, (engine,), {}), loop.history.step_accesses)
-    site = Site("steps", {"function": actor.labels["handler"]})
-    step = StandIn(_step, loop, site, actor, function)
-    step.__wrapped__ = function
-    engine._process_function, loop.step, loop.step_site = step, step, site
+        note_accesses(loop.step_actor, infer(function, (engine,), {}), loop.history.step_accesses)
+    loop.step_function = function
 
 
-def unwrap_step(engine: Engine) -> None:
-    if (loop := loop_of(engine)) is not None and loop.step is not None:
-        engine._process_function, loop.step, loop.step_site = loop.step.__wrapped__, None, None
-
-
-def _step(loop: Loop, site: Site, actor: Actor, function: Step, engine: Engine, batch: object) -> object:
-    __tracebackhide__ = True
-    lane = local.lane
-    if loop.step_site is not site:  # the user has kept the stand-in, or wrapped it in turn
-        return function(engine, batch)
-    if lane.scope is not loop:
-        return _adopted(loop, function, engine, batch)
-    # ITERATION_COMPLETED follows at once, and its record ends this call.
-    if loop.is_detailed:
-        return lane.call(site.id, _detailed, (loop, actor, function, batch), False)
-    return lane.call(site.id, function, (engine, batch), False)
-
-
-def _adopted(loop: Loop, function: Step, engine: Engine, batch: object) -> object:
-    """The step of a run that began before the recording did."""
-    __tracebackhide__ = True
-    if loop.step is None or loop.outer is not None or engine is not loop.engine:  # the user has called it
-        return function(engine, batch)
-    if not stream.sinks:
-        unwrap_step(engine)
-        loop.release()
-        return function(engine, batch)
-    return loop.enter(partial(_closed, loop.step, engine, batch))
-
-
-def _closed(step: Step, engine: Engine, batch: object) -> object:
-    __tracebackhide__ = True
-    output = step(engine, batch)
-    local.lane.close()
-    return output
-
-
-def _detailed(loop: Loop, actor: Actor, function: Step, batch: object) -> object:
-    __tracebackhide__ = True
-    moments, watch = loop.moments, loop.watch
-    if loop.observers:
-        function = partial(_under_observers, loop, function)
-    try:
-        announce(moments.before_step, batch)
-        if watch is None:
-            output = function(loop.engine, batch)
-        else:
-            output = watch.during(watch.call, (actor, _watched, (watch, function, loop.engine, batch)))
-        announce(moments.after_step, output)
-    except BaseException as error:
-        announce(moments.step_failed, error)
-        raise
+def end_step(loop: Loop) -> None:
+    """The record of `ITERATION_COMPLETED` follows at once, and ends the step's row."""
+    if loop.around_step is not None:
+        observed, loop.around_step = loop.around_step, None
+        observed.close()
+    if loop.watch is not None:
+        loop.watch.end()
+    if loop.moments.after_step:
+        announce(loop.moments.after_step, loop.engine.state.output)
     if emit.has_used_device:
         emit.transfer()
-    return output
+    loop.doing, loop.lane.place = None, loop.place
 
 
-def _watched(watch: Watch, function: Step, engine: Engine, batch: object) -> object:
-    __tracebackhide__ = True
-    output = function(engine, batch)
-    if output is not engine.state.output:
-        watch.note(engine, "output", engine.state.output, output)  # which Ignite is about to store
-    return output
-
-
-def _under_observers(loop: Loop, function: Step, engine: Engine, batch: object) -> object:
-    __tracebackhide__ = True
-    call = StepCall(batch)
-    with ExitStack() as stack:
-        for observer in loop.observers:
-            stack.enter_context(observer.around_step(loop, call))
-        call.output = function(engine, batch)
-    return call.output
+def abandon_step(loop: Loop, error: BaseException | None) -> None:
+    """End a step that raised. Without an error it never began, as another thread asked the engine to stop."""
+    observed, loop.around_step = loop.around_step, None
+    try:
+        if observed is not None:
+            observed.close()
+        if loop.watch is not None:
+            loop.watch.end()
+        announce(loop.moments.step_failed, error)
+    finally:
+        loop.doing, loop.lane.place = None, loop.place
+        loop.lane.close(SKIPPED if error is None else RAISED)

@@ -54,6 +54,7 @@ class Inspection:
         self._frames: list[FrameType] = []
         self._lines = [location_of(sys._getframe())]
         self._losses = 0
+        self._loss_frame_id: int | None = None
         self._dropouts: set[object] = set()
         self.rows = LayerRows()
         self.timeline = Timeline()
@@ -119,8 +120,10 @@ class Inspection:
             del self._frames[-1], self._lines[-1]
         elif self._modules and self._modules[-1].frame_id == id(frame):
             self._leave_module(self._modules[-1], result)
-        elif self.watch is not None and id(frame.f_code) in LOSS_CALLS and self._can_look():
-            self.watch.check_result(result, self._place, frame.f_code.co_name)
+        elif self._loss_frame_id == id(frame):
+            self._loss_frame_id = None
+            if self.watch is not None and self._can_look():
+                self.watch.check_result(result, self._place, frame.f_code.co_name)
         self._note_place()
 
     def _enter_module(self, frame: FrameType) -> None:
@@ -172,9 +175,10 @@ class Inspection:
             self.watch.check_result(result, place, call.columns()["type"])
 
     def _enter_loss(self, frame: FrameType) -> None:
-        caller = frame.f_back
-        is_inner = caller is not None and id(caller.f_code) in LOSS_CALLS  # `smooth_l1_loss` may call `l1_loss`
-        if self._losses < _MAX_LOSSES and not is_inner and (call := called_loss(frame)) is not None:
+        if self._loss_frame_id is not None:  # one loss may call another, and for a subclass torch calls it again
+            return
+        self._loss_frame_id = id(frame)
+        if self._losses < _MAX_LOSSES and (call := called_loss(frame)) is not None:
             self._losses += 1
             write_loss(call, self._lines[-1], self._batch, self.timeline, self._model_inputs)
 

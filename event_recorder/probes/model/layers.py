@@ -23,7 +23,6 @@ from event_recorder.probes.model.schedule import Schedule
 from event_recorder.probes.run import Run, current_run
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Original, Patches
-from event_recorder.runtime.session import Session
 from event_recorder.schema import Channel
 
 #: So many backward passes of a step are looked at: a GAN has three, and L-BFGS dozens.
@@ -82,19 +81,13 @@ class LayersProbe(Probe):
         self._passes = 0
         if self._was_inspected:
             self._model_inputs, self._used_numbers = [], set()
-        is_requested = self._is_requested()
+        is_requested = run.is_requested()
         self._was_inspected = (
             self._schedule.begin_step(attributes(run.engine.state).get("epoch_length")) or is_requested
         )
         if self._was_inspected:
             self._inspection = Inspection(run, batch, thorough=is_requested, model_inputs=self._model_inputs)
             self._inspection.tracer.resume()
-
-    def _is_requested(self) -> bool:
-        for sink in self.run.sinks:
-            if isinstance(sink, Session) and sink.settings.inspect and self.run.iteration in sink.settings.inspect:
-                return True
-        return False
 
     def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
         inspection = self._inspection
@@ -141,7 +134,7 @@ class LayersProbe(Probe):
             if self._passes and step <= FOLLOWED_STEPS:
                 self._kept_graphs.write(step, inspection.timeline.places_without(self._used_numbers))
 
-    def step_failed(self, error: BaseException) -> None:
+    def step_failed(self, error: BaseException | None) -> None:
         if self._inspection is not None:
             self._end_inspection(self._inspection)
         self._origins.after_backward()

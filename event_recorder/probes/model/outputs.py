@@ -13,11 +13,11 @@ from event_recorder.introspect.torch.layers import LayerName, bounds_of, locatio
 from event_recorder.introspect.torch.modules import is_training, unwrapped
 from event_recorder.introspect.torch.tensors import dtype_name, shape_of, unobserved
 from event_recorder.probes.emit import emit
-from event_recorder.runtime.rows import write_row
+from event_recorder.runtime.rows import write_pending, write_row
 from event_recorder.runtime.stream import Site
-from event_recorder.schema import Row
+from event_recorder.schema import TABLES, Row
 from event_recorder.stats.layers import readable, rows_differ, zero_and_saturated
-from event_recorder.stats.numbers import Numbers
+from event_recorder.stats.numbers import Numbers, is_null
 from event_recorder.stats.summary import MIN, STATISTICS, summarise
 
 #: A cell in a loop over time is called thousands of times.
@@ -40,6 +40,8 @@ class ModuleCall:
     #: Its row in `layers`, if it gets one, and that row's numbers.
     row: Row | None = None
     numbers: Numbers | None = None
+    #: Stands for that row until all of the step's are written, in case the process dies first.
+    draft: Site | None = None
 
     def columns(self) -> Row:
         return {**self.name._asdict(), "type": type(unwrapped(self.module)).__name__, "location": self.location}
@@ -69,6 +71,8 @@ class LayerRows:
         call.row = call.columns() | {"depth": depth, "call": call.number, "training": is_training(call.module)}
         call.row["input_shape"] = None if given is None else shape_of(given)
         self._unwritten.append(call)
+        call.draft = Site("layers", call.row)
+        write_pending(call.draft)
 
     @unobserved
     def end(self, call: ModuleCall, output: torch.Tensor | None) -> None:
@@ -80,15 +84,28 @@ class LayerRows:
         if (values := readable(output)) is not None:
             for column, share in enumerate(zero_and_saturated(values, bounds_of(call.module)), STATISTICS):
                 call.numbers.put((0, column), share)
+        if call.draft is not None:
+            call.draft.amend(**call.row, **_on_host(call.numbers))
 
     def write(self) -> None:
         calls, self._unwritten = self._unwritten, []
         numbers = Numbers(len(calls), _LAYER_COLUMNS)
         for index, call in enumerate(calls):
+            if call.draft is not None:
+                call.draft.withdraw()
             if call.numbers is not None:
                 numbers.put_from(index, call.numbers, (0, slice(MIN, None)))
         if calls:
             emit(Site("layers", *(call.row or {} for call in calls)), numbers)
+
+
+def _on_host(numbers: Numbers) -> Row:
+    """A layer's measured columns, unless they have yet to come from a device."""
+    if numbers.waiting:
+        return {}
+    values = numbers.result()[0, MIN:]
+    cells = zip(TABLES["layers"].measured, values.tolist(), is_null(values).tolist(), strict=True)
+    return {column.name: int(value) if column.kind == "int" else value for column, value, null in cells if not null}
 
 
 @unobserved

@@ -11,7 +11,7 @@ from event_recorder.introspect.torch.autograd import MAX_NODES, AutogradGraph, r
 from event_recorder.introspect.torch.models import instances
 from event_recorder.introspect.torch.modules import Slot
 from event_recorder.introspect.torch.optimizers import groups_of, parameters_of
-from event_recorder.introspect.torch.tensors import is_sharded, local_part, shape_of, unobserved
+from event_recorder.introspect.torch.tensors import gradient_of, is_sharded, local_part, shape_of, unobserved
 from event_recorder.probes.emit import emit
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.optim import scheduler
@@ -150,7 +150,7 @@ def _is_reached(parameter: torch.Tensor, graph: AutogradGraph) -> bool:
         return True
     if is_sharded(parameter) and not local_part(parameter).numel():  # its values lie on other ranks
         return parameter.requires_grad
-    return (graph.cut_short or is_sharded(parameter)) and parameter.grad is not None
+    return (graph.cut_short or is_sharded(parameter)) and gradient_of(parameter) is not None
 
 
 def _choose_watched(optimizer: Optimizer, reached: set[int]) -> None:

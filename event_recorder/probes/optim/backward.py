@@ -8,7 +8,7 @@ import torch
 
 from event_recorder.identity import is_a
 from event_recorder.introspect.torch import autograd
-from event_recorder.introspect.torch.compiler import is_compiling, uncompiled
+from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.introspect.torch.tensors import is_tensor
 from event_recorder.probes.emit import can_measure
 from event_recorder.probes.moments import announce
@@ -26,39 +26,34 @@ captured = 0
 
 
 def install(patches: Patches) -> None:
-    if hasattr(torch.autograd, "_engine_run_backward"):  # TorchScript knows the public functions by their identity
+    if hasattr(torch.autograd, "_engine_run_backward"):
         patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
     else:  # torch 2.2
         patches.wrap(torch.autograd, "backward", _backward)
         patches.wrap(torch.autograd, "grad", _grad)
     if not autograd.TELLS_OF_HOOKS:
-        patches.wrap(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_hooks)
+        patches.after(torch.autograd.graph.saved_tensors_hooks, "__enter__", _note_hooks)
 
 
-def _push_hooks(original: Original, *hooks: object) -> None:
+def _note_hooks(hooks: object) -> None:
     autograd.hooks_were_used = True
-    original(*hooks)
 
 
 def _run_backward(original: Original, roots: object, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
-    if is_compiling():
-        return original(roots, *args, **kwargs)
-    inputs = None if kwargs.get("accumulate_grad", True) else args[3] if len(args) > 3 else kwargs.get("inputs", ())
+    inputs = None
+    if not kwargs.get("accumulate_grad", True):
+        inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
     return _record(partial(original, roots, *args, **kwargs), roots, inputs)
 
 
 def _backward(original: Original, tensors: object, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
-    if is_compiling():
-        return original(tensors, *args, **kwargs)
     return _record(partial(original, tensors, *args, **kwargs), tensors, None)
 
 
 def _grad(original: Original, outputs: object, inputs: object, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
-    if is_compiling():
-        return original(outputs, inputs, *args, **kwargs)
     if is_a(inputs, GeneratorType):  # such as `model.parameters()`; torch would do the same
         inputs = tuple(inputs)
     return _record(partial(original, outputs, inputs, *args, **kwargs), outputs, inputs)

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from event_recorder.introspect.torch.optimizers import GradientMark, gradient_mark, groups_of, parameters_of
-from event_recorder.introspect.torch.tensors import unobserved
+from event_recorder.introspect.torch.tensors import gradient_of, unobserved
 from event_recorder.probes.emit import emit_values
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.optim.optimizer import is_in_step
@@ -91,5 +91,5 @@ def _look(site: Site, parameters: list[torch.Tensor]) -> _Look:
 
 def _has_gradient(parameter: torch.Tensor) -> bool | torch.Tensor:
     """Whether it has one that is not zero."""
-    gradient = parameter.grad
+    gradient = gradient_of(parameter)
     return gradient is not None and is_not_zero(gradient, _LOOKED_AT)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from event_recorder.introspect.torch.compiler import is_compiling, uncompiled
+from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.introspect.torch.tensors import is_tensor, scalar
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.runtime.faults import contained
@@ -34,12 +34,11 @@ _clipped = _Clipped()
 
 def install(patches: Patches) -> None:
     register(patches, Clipping)
-    utils, clip_grad = torch.nn.utils, torch.nn.utils.clip_grad
-    if hasattr(clip_grad, "_clip_grads_with_norm_"):  # which `from torch.nn.utils import clip_grad_norm_` reaches too
+    clip_grad = torch.nn.utils.clip_grad
+    if hasattr(clip_grad, "_clip_grads_with_norm_"):  # which `clip_grad_norm_` calls too
         patches.wrap(clip_grad, "_clip_grads_with_norm_", _clip_with_norm)
-        patches.wrap(utils, "clip_grads_with_norm_", _clip_with_norm)  # an alias, bound at import
     else:
-        patches.wrap(utils, "clip_grad_norm_", _clip)
+        patches.wrap(clip_grad, "clip_grad_norm_", _clip)
 
 
 class Clipping(Probe):
@@ -53,16 +52,14 @@ def _clip_with_norm(
     original: Original, parameters: object, max_norm: object, total_norm: object, *args: object, **kwargs: object
 ) -> object:
     __tracebackhide__ = True
-    if not is_compiling():
-        _note_clipped(parameters, total_norm, max_norm)
+    _note_clipped(parameters, total_norm, max_norm)
     return original(parameters, max_norm, total_norm, *args, **kwargs)
 
 
 def _clip(original: Original, parameters: object, *args: object, **kwargs: object) -> object:
     __tracebackhide__ = True
     total_norm = original(parameters, *args, **kwargs)
-    if not is_compiling():
-        _note_clipped(parameters, total_norm, args[0] if args else kwargs.get("max_norm"))
+    _note_clipped(parameters, total_norm, args[0] if args else kwargs.get("max_norm"))
     return total_norm
 
 

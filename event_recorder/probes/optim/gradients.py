@@ -1,5 +1,7 @@
 """The `grad_stats` and `update_stats` tables: what an optimizer's step starts from, and what it adds."""
 
+import math
+from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from event_recorder.storage.journal.records import NULL
 #: `requires_grad`, `has_grad` and the statistics.
 _COLUMNS = bytes([SPARE, PRESENT, NORM, MAX_ABS, MEAN, STD, NONFINITE])
 _STATISTICS, _SCALED = slice(2, None), slice(2, 6)
+_NORM = _COLUMNS.index(NORM)
 _gradient_of, _requires_grad = attrgetter("grad"), attrgetter("requires_grad")
 
 Weights = list[torch.Tensor | None]
@@ -51,6 +54,22 @@ def measure_gradients(optimizer: Optimizer) -> Measured | None:
         scaling.put((0, 1), 0.0 if found_inf is None else found_inf)
         numbers.merge(scaling, _unscale)
     return Measured(sites["grad_stats"], numbers)
+
+
+def with_total_norm(numbers: Numbers, receive: Callable[[float], None]) -> None:
+    """Hand on the norm of all gradients that `measure_gradients` has measured, once that is known."""
+
+    def add_up(values: Floats) -> None:
+        norms = values[:, _NORM]
+        if len(known := norms[~is_null(norms)]):
+            receive(math.hypot(*known.tolist()))
+
+    if numbers.is_plain:  # NumPy would take ten times as long
+        total = math.hypot(*memoryview(numbers.cells).cast("d")[_NORM :: len(_COLUMNS)])
+        if not math.isnan(total):
+            receive(total)
+            return
+    numbers.when_complete(add_up)
 
 
 def _size(parameter: torch.Tensor) -> int:

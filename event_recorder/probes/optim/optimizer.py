@@ -1,5 +1,6 @@
 """The `optimizer_steps` table, from torch's global step hooks, and an optimizer's rows in `restores`."""
 
+import math
 import sys
 import threading
 import weakref
@@ -24,7 +25,8 @@ from event_recorder.introspect.torch.optimizers import (
     steps_under_way,
 )
 from event_recorder.introspect.torch.tensors import host_number, scalar, unobserved
-from event_recorder.probes.emit import can_measure, emit, emit_values
+from event_recorder.probes.emit import can_measure, emit, emit_values, when_on_host
+from event_recorder.probes.engine.incidents import Incidents
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.moments import announce
 from event_recorder.probes.optim import backward, clipping, gradients
@@ -62,7 +64,8 @@ class _Thread(threading.local):
     steps_begun = 0
     #: That of the `GradScaler` whose `step` is running.
     scale: torch.Tensor | None = None
-    uses_scaler = False
+    #: The one that last stepped an optimizer.
+    scaler: weakref.ref[object] | None = None
     #: Those whose steps have gone into the CUDA graph that is being captured.
     captured: tuple[weakref.ref[Optimizer], ...] = ()
 
@@ -73,8 +76,8 @@ _thread = _Thread()
 def install(patches: Patches) -> None:
     heap_budget.reset()
     register(patches, Closures)
-    patches.wrap(Optimizer, "__init__", _construct)
-    patches.wrap(Optimizer, "load_state_dict", _load_state_dict)
+    patches.after(Optimizer, "__init__", _note_made)
+    patches.after(Optimizer, "load_state_dict", _note_restored)
     patches.wrap(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "step", _scaler_step)
     # Making an optimizer imports the compiler, so the hooks are in place before any can step.
     patches.when_imported("torch._dynamo", partial(_install_hooks, patches))
@@ -93,8 +96,9 @@ def is_in_step() -> bool:
     return _thread.step is not None
 
 
-def uses_scaler() -> bool:
-    return _thread.uses_scaler
+def current_scale() -> torch.Tensor | None:
+    """That by which a `GradScaler` multiplies the loss, if one is in use."""
+    return None if _thread.scaler is None else attributes(_thread.scaler()).get("_scale")
 
 
 def take_captured() -> tuple[weakref.ref[Optimizer], ...]:
@@ -102,26 +106,10 @@ def take_captured() -> tuple[weakref.ref[Optimizer], ...]:
     return captured
 
 
-def _construct(original: Original, optimizer: Optimizer, *args: object, **kwargs: object) -> None:
-    __tracebackhide__ = True
-    original(optimizer, *args, **kwargs)
-    _note_made(optimizer)
-
-
-@uncompiled
-@contained
 def _note_made(optimizer: Optimizer) -> None:
     known_optimizer(optimizer).location = user_location()
 
 
-def _load_state_dict(original: Original, optimizer: Optimizer, *args: object, **kwargs: object) -> None:
-    __tracebackhide__ = True
-    original(optimizer, *args, **kwargs)
-    _note_restored(optimizer)
-
-
-@uncompiled
-@contained
 def _note_restored(optimizer: Optimizer) -> None:
     states = attributes(innermost(optimizer)).get("state", {}).values()
     history = next((state for state in states if isinstance(state, dict) and state), None)
@@ -146,7 +134,7 @@ def _scaler_step(original: Original, scaler: object, optimizer: Optimizer, *args
 @uncompiled
 def _before_scaled_step(scaler: object) -> int:
     _thread.scale = attributes(scaler).get("_scale")
-    _thread.uses_scaler = _thread.scale is not None
+    _thread.scaler = weakref.ref(scaler)
     return _thread.steps_begun
 
 
@@ -211,13 +199,13 @@ def _begin(step: _Step, optimizer: Optimizer, has_closure: bool) -> None:
     scope, run = local.lane.scope, current_run()
     if run is not None and run.watch is not None:
         run.watch.add_optimizer(optimizer)
-    _write_step(optimizer, skipped=attributes(optimizer).get("found_inf", False))
+    norm_before_clip = _write_step(optimizer, skipped=attributes(optimizer).get("found_inf", False))
     if scope.is_due(Channel.UPDATES):
         step.weights = gradients.copy_weights(optimizer)
     if scope.is_due(Channel.GRADS):
         step.awaits_gradients = has_closure
         if not has_closure:
-            _write_gradients(gradients.measure_gradients(optimizer))
+            _write_gradients(gradients.measure_gradients(optimizer), norm_before_clip)
     if run is not None:
         announce(run.moments.before_optimizer_step, optimizer)
 
@@ -267,9 +255,23 @@ def _marks(optimizer: Optimizer) -> list[GradientMark]:
     return [gradient_mark(parameter) for parameter in parameters_of(optimizer)]
 
 
-def _write_gradients(measured: gradients.Measured | None) -> None:
-    if measured is not None:
-        emit(*measured)
+def _write_gradients(measured: gradients.Measured | None, norm_before_clip: clipping.Norm = None) -> None:
+    if measured is None:
+        return
+    run = current_run()
+    if run is not None and (incidents := Incidents.of(run)) is not None and type(run.iteration) is int:
+        note = partial(incidents.note, run.iteration, "gradient norm", measured.site.id)
+        if norm_before_clip is None:
+            gradients.with_total_norm(measured.numbers, note)
+        else:
+            when_on_host([norm_before_clip], note if _thread.scale is None else partial(_unless_overflowed, note))
+    emit(*measured)
+
+
+def _unless_overflowed(note: Callable[[float], None], norm: float) -> None:
+    """A scaler lets gradients overflow now and then, and skips those steps."""
+    if math.isfinite(norm):
+        note(norm)
 
 
 @contained
@@ -280,10 +282,11 @@ def note_replayed(optimizer: Optimizer) -> None:
         _write_gradients(gradients.measure_gradients(optimizer))
 
 
-def _write_step(optimizer: Optimizer, skipped: bool | torch.Tensor) -> None:
+def _write_step(optimizer: Optimizer, skipped: bool | torch.Tensor) -> clipping.Norm:
+    """Returns the gradient norm before clipping, if torch has clipped it."""
     known, groups = known_optimizer(optimizer), groups_of(optimizer)
     if Channel.OPTIM not in local.lane.scope.channels or not groups:
-        return
+        return None
     key = ("optimizer_steps", len(groups))
     if key not in known.sites:
         known.sites[key] = Site("optimizer_steps", *({**known.labels, "group": index} for index in range(len(groups))))
@@ -293,3 +296,4 @@ def _write_step(optimizer: Optimizer, skipped: bool | torch.Tensor) -> None:
     for group, (norm_before_clip, max_norm) in zip(groups, clips, strict=True):
         cells += scalar(group.get("lr")), skipped, norm_before_clip, scale, max_norm
     emit_values(known.sites[key], cells)
+    return None if clips[0] is _NOT_CLIPPED else clips[0].norm

@@ -11,18 +11,17 @@ from ignite.handlers.param_scheduler import ParamScheduler
 from torch.optim import Optimizer, lr_scheduler
 
 from event_recorder.identity import ByIdentity, scheduler_ids
-from event_recorder.introspect.python.frames import user_location
+from event_recorder.introspect.python.frames import is_users, user_location
 from event_recorder.introspect.python.objects import attributes, subclasses
 from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.introspect.torch.optimizers import Group, groups_of, innermost
 from event_recorder.introspect.torch.tensors import scalar
 from event_recorder.probes.emit import emit
-from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.optim.optimizers import known_optimizer
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
-from event_recorder.runtime.patching import Original, Patches, PortableMethod, routed
+from event_recorder.runtime.patching import Original, Patches
 from event_recorder.runtime.rows import Once
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel, Row
@@ -60,35 +59,23 @@ def known_scheduler(scheduler: object) -> KnownScheduler:
 
 
 def install(patches: Patches) -> None:
-    register(patches, NewClasses)
     patches.on_undo(_patched.clear)
     _patch_classes(patches)
 
 
-class NewClasses(Probe):
-    """Finds the classes of schedulers that were defined after the patches were made."""
-
-    channel = Channel.OPTIM
-
-    def run_started(self) -> None:
-        if self.run.outermost is None and active.patches is not None:
-            _patch_classes(active.patches)
-
-
 def _patch_classes(patches: Patches) -> None:
-    """Many schedulers override `step` without calling their base class's, so each class is patched by itself."""
+    """Many schedulers override `step` without calling their base class's, so each class is patched by itself.
+
+    The user's own classes are left alone: cloudpickle stores those whole, and would store the patch.
+    """
     for base in BASE_CLASSES:
         method = "__call__" if base is ParamScheduler else "step"
         for kind in subclasses(base).difference(_patched):
             _patched.add(kind)
             for name, wrapper in (("__init__", _construct), (method, _step)):
-                original = vars(kind).get(name)
-                if type(original) is not types.FunctionType:
-                    continue
-                if kind.__module__.startswith(("torch.", "ignite.")):
+                function = vars(kind).get(name)
+                if type(function) is types.FunctionType and not is_users(function.__code__.co_filename):
                     patches.wrap(kind, name, wrapper)
-                else:
-                    patches.set(kind, name, PortableMethod(original, routed(original, wrapper)))
 
 
 def _construct(original: Original, scheduler: object, *args: object, **kwargs: object) -> None:

@@ -1,16 +1,11 @@
 """The `context` table. A recording gets each fact once, and again when it has changed."""
 
-import random
-import sys
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 
 from event_recorder.identity import ByIdentity
 from event_recorder.introspect.python.context import repository, source_hashes, switches
-from event_recorder.introspect.python.values import state_summary
-from event_recorder.runtime.patching import Original, Patches
 from event_recorder.runtime.rows import write_row
 from event_recorder.runtime.stream import stream
 
@@ -20,23 +15,6 @@ _MAX_SUBJECTS = 256
 
 #: What each recording was last told.
 _told: ByIdentity[dict[Subject, Mapping[str, object]]] = ByIdentity()
-#: The last seed that each generator was seen to get. torch remembers its own.
-_seeds: dict[str, object] = {}
-
-
-def install(patches: Patches) -> None:
-    def watch(name: str, module: object) -> None:
-        def seed(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            given = next(iter((*args, *kwargs.values())), None)
-            _seeds[name] = given if type(given) is int or given is None else state_summary("", given)
-            return original(*args, **kwargs)
-
-        patches.wrap(module, "seed", seed)
-
-    watch("Python", random)
-    patches.when_imported("numpy.random", lambda: watch("NumPy", sys.modules["numpy.random"]))
-    patches.on_undo(_seeds.clear)
 
 
 def tell(subject: Subject, facts: Mapping[str, object]) -> None:
@@ -66,5 +44,3 @@ def tell_code() -> None:
 def tell_environment() -> None:
     tell(("environment", "torch", None), switches())
     tell(("rng", "torch", None), {"seed": torch.initial_seed()})
-    for name in ("NumPy", "Python"):
-        tell(("rng", name, None), {"seed": _seeds.get(name)})

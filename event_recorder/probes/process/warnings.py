@@ -1,13 +1,17 @@
 """The `warnings` table. Filters, and the way in which a warning is shown, stay as they are."""
 
+import sys
 import warnings
 from collections import Counter
 from functools import partial
+from types import CodeType
 
 from event_recorder.errors import RecordingWarning
-from event_recorder.introspect.python.frames import location_text, user_location
+from event_recorder.introspect.python.frames import in_package, is_machinery, is_ours, location_text, user_location
+from event_recorder.introspect.python.source import fixed_wording
 from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.masking import mask_text
+from event_recorder.probes.run import current_run
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Original, Patches
@@ -39,13 +43,34 @@ def _text_of(message: Warning | str) -> str:
     return " ".join(part for part in parts if type(part) is str)
 
 
+def _code_that_has_data() -> CodeType | None:
+    """The code that is calling `warn` within a fetch or a step, and may be quoting a sample.
+
+    torch's and Ignite's warnings speak of shapes and settings, and so do those of compiled code.
+    """
+    run = current_run()
+    if run is None or not any(each.doing for each in run.outwards()):
+        return None
+    frame = sys._getframe()
+    while frame.f_back and (is_ours(frame.f_code.co_filename) or in_package(frame.f_code.co_filename, "torch._dynamo")):
+        frame = frame.f_back
+    code = frame.f_code
+    if in_package(code.co_filename, "torch") or is_machinery(code.co_filename):
+        return None
+    is_imported = any(frame.f_globals.get(name) is warnings.warn for name in code.co_names)
+    return code if is_imported or any("warn" in name for name in (*code.co_names, *code.co_freevars)) else None
+
+
 @uncompiled
 @contained
 def _note(warning: warnings.WarningMessage) -> None:
     if warning.category is RecordingWarning:
         return
     location = location_text(warning.filename, warning.lineno)
-    category, text = warning.category.__name__, shorten(_text_of(warning.message), _LONGEST_TEXT)
+    category, text = warning.category.__name__, _text_of(warning.message)
+    if (code := _code_that_has_data()) is not None:
+        text = fixed_wording(text, code)
+    text = shorten(text, _LONGEST_TEXT)
     key = (category, text, location)
     if key not in _seen:
         if len(_seen) >= _MOST_WARNINGS or _texts_of_line[location] >= _MOST_TEXTS_OF_LINE:

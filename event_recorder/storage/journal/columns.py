@@ -55,7 +55,7 @@ def _build(journal: Journal, table: Table, at: Ints) -> pa.Table:
             values = Values.of(kind, [journal.constants.get(name)]).take(at)
         if name in labelled:
             own = Values.of(kind, [row.get(name) for row in labels]).take(label)
-            values = own.otherwise(values) if kind == "int" else own
+            values = own.otherwise(values) if kind in ("int", "float") else own
         arrays.append(values.to_arrow(kind))
     return pa.Table.from_arrays(arrays, names=[column.name for column in table.columns])
 

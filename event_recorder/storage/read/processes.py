@@ -43,9 +43,9 @@ class Process:
         if self._lock is not Lock.HELD and not manifest.ended:  # it may have ended since the manifest was read
             with suppress(*UNREADABLE):
                 manifest = Manifest.read(folder.manifest(manifest.process))
-        if not manifest.incomplete:
+        if not (manifest.incomplete and manifest.ended):
             with suppress(OSError):
-                manifest.incomplete = lock.read_text("utf-8", "replace").strip()
+                manifest.take_note(lock.read_bytes())
         if manifest.ended and manifest.exit_status < 0 and "errors" in manifest.parts:
             manifest.exit_status = exit_status.read(folder.exit_status(manifest.process))
         self.manifest = manifest

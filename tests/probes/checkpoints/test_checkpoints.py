@@ -9,7 +9,7 @@ import pytest
 import torch
 from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint, DiskSaver, ModelCheckpoint
-from ignite.metrics import Accuracy, Average, Fbeta, Precision, Recall, RunningAverage
+from ignite.metrics import Accuracy, Average, Fbeta, Precision, Recall
 from torch import nn
 
 import event_recorder as er
@@ -160,21 +160,10 @@ def test_patches_change_nothing_and_keep_nothing(tmp_path):
     )
 
 
-def test_metrics_are_counted():
+def test_attached_metrics_say_which_way_is_better():
     with er.record() as recording:
         engine = Engine(lambda engine, size: (torch.eye(size, 2), torch.zeros(size, dtype=torch.long)))
         Accuracy().attach(engine, "accuracy")
         Fbeta(1, precision=Precision(average=False), recall=Recall(average=False)).attach(engine, "f1")
         engine.run([4, 4, 3], max_epochs=2)
     assert rows(recording.metric_objects, "name", "better") == [("accuracy", "higher"), ("f1", "higher")]
-    accuracy = recording.metric_computations.query("metric == 'Accuracy'")
-    assert rows(accuracy, "total_resets", "total_updates", "total_computations", "updates", "examples", "epochs") == [
-        (1, 3, 1, 3, 11, 1),
-        (2, 6, 2, 3, 11, 1),
-    ]
-
-
-def test_a_metric_of_each_iteration_gets_few_rows():
-    engine = Engine(lambda engine, batch: float(batch))
-    RunningAverage(output_transform=lambda output: output).attach(engine, "mean")  # before the recording
-    assert rows(recorded(engine.run, range(100)).metric_computations, "iteration") == [1, 2, 4, 8, 16, 32, 64]

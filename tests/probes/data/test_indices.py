@@ -34,7 +34,7 @@ class Numbers(Dataset):
 def recorded(data, kind=Engine, prepare=lambda engine: None, **arguments):
     """The indices in the recording, and those that the steps were given."""
     given = []
-    with er.record() as recording:
+    with er.record(inspect="1-100") as recording:
         engine = kind(lambda engine, batch: given.append(batch.reshape(-1).tolist()))
         prepare(engine)
         engine.run(data, **{"max_epochs": 2, **arguments})
@@ -128,17 +128,16 @@ def test_a_step_that_raises_keeps_its_indices_though_it_is_not_sampled():
 
     with er.record(every=100) as recording, pytest.raises(ValueError, match=r"\[") as caught:
         Engine(step).run(DataLoader(Numbers(), 4, shuffle=True))
-    (row,) = recording.arrow("failed_batches").to_pylist()
-    assert (row["during"], row["iteration"], row["indices"]) == ("step", 3, caught.value.args[0])
-    assert recording.row_count("batch_indices") == 1
+    (row,) = recording.arrow("batch_indices").to_pylist()
+    assert (row["reason"], row["iteration"], row["indices"]) == ("error", 3, caught.value.args[0])
 
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_sample_that_cannot_be_read(workers):
     with er.record() as recording, pytest.raises(OSError, match="truncated"):
         Engine(lambda engine, batch: None).run(DataLoader(Numbers(broken=9), 4, num_workers=workers))
-    (row,) = recording.arrow("failed_batches").to_pylist()
-    assert (row["during"], row["indices"]) == ("fetch", [8, 9, 10, 11])
+    (row,) = recording.arrow("batch_indices").to_pylist()
+    assert (row["reason"], row["indices"]) == ("fetch", [8, 9, 10, 11])
 
 
 def test_a_handler_that_raises_blames_no_batch():
@@ -146,7 +145,7 @@ def test_a_handler_that_raises_blames_no_batch():
     engine.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: 1 / 0)
     with er.record() as recording, pytest.raises(ZeroDivisionError):
         engine.run(DataLoader(Numbers(), 4))
-    assert recording.row_count("failed_batches") == 0
+    assert recording.row_count("batch_indices") == 0
 
 
 def test_the_data_set_and_sampler_are_asked_nothing_more():
@@ -174,3 +173,39 @@ def test_the_data_is_not_kept_alive():
         del dataset
         gc.collect()
         assert alive() is None
+
+
+def test_ordinary_steps_store_no_indices(recording):
+    Engine(lambda engine, batch: None).run(DataLoader(Numbers(), 4, shuffle=True), 3)
+    assert recording.row_count("batch_indices") == 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader(workers):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+    found, given = recorded(stateful.StatefulDataLoader(Numbers(), 2, shuffle=True, num_workers=workers))
+    assert found == given
+
+
+def reversing(samples):
+    return torch.stack(samples[::-1])
+
+
+def time_first(samples):
+    return torch.stack(samples, 1)
+
+
+@pytest.mark.parametrize(
+    ("collate", "handler", "expected"),
+    [(None, None, [5]), (reversing, None, None), (time_first, None, None), (None, torch.flipud, None)],
+)
+def test_the_sample_with_a_nan_is_named_only_where_its_place_is_certain(recording, collate, handler, expected):
+    samples = torch.ones(8, 4)
+    samples[5, 3] = torch.nan
+    weight = torch.ones(4, requires_grad=True)
+    engine = Engine(lambda engine, batch: (batch * weight).sum().backward())
+    if handler is not None:
+        engine.on(Events.ITERATION_STARTED)(lambda: setattr(engine.state, "batch", handler(engine.state.batch)))
+    engine.run(DataLoader(samples, 4, collate_fn=collate))
+    (row,) = recording.arrow("batch_indices").to_pylist()
+    assert (row["indices"], row["nonfinite_indices"]) == ([4, 5, 6, 7], expected)

@@ -1,4 +1,5 @@
 import inspect
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -155,3 +156,21 @@ def test_a_batch_on_a_device_is_not_waited_for(monkeypatch):
         evaluator().run([X, X])
     assert recording.row_count("sample_passes") == 0
     assert ("samples",) in rows(recording, "blind_spots", "what")
+
+
+def test_samples_that_differ_only_in_a_timestamp_are_told_apart(recording):
+    samples = torch.stack([1_700_000_000 + torch.arange(600), torch.full((600,), 7)], dim=1)
+    Engine(lambda engine, batch: None).run([samples])
+    assert recording.sample_passes.distinct.tolist() == [600]
+
+
+def test_a_large_batch_is_hashed_without_a_copy_of_it(recording):
+    batch = np.ones((30_000, 28, 28), np.float16, order="F")
+    engine = Engine(lambda engine, batch: None)
+    tracemalloc.start()
+    try:
+        engine.run([batch])
+        assert tracemalloc.get_traced_memory()[1] < batch.nbytes / 4
+    finally:
+        tracemalloc.stop()
+    assert recording.sample_passes.samples.tolist() == [30_000]

@@ -61,7 +61,7 @@ def test_hostile_batches_are_bounded(recording):
         np.array(["a"]),
         float("nan"),
     ]
-    Engine(lambda engine, batch: batch).run([cycle, deep, ["a"] * 100_000, Hostile(), odd])
+    Engine(lambda engine, batch: batch).run([cycle, deep, [object()] * 100_000, Hostile(), odd])
     assert recording.tensors.query("source == 'batch'").groupby("iteration").size().tolist() == [1, 1, 64, 1, 6]
 
 
@@ -170,3 +170,17 @@ def test_the_rows_of_one_call_share_its_first_seq(recording):
     Engine(lambda engine, batch: batch).run([(torch.ones(2), torch.ones(3))] * 2)
     seqs = rows(recording.tensors, "seq")
     assert rows(recording.tensors, "call_seq") == [seq for seq in seqs[::2] for _ in range(2)]
+
+
+def test_file_names_do_not_crowd_out_the_tensors(recording):
+    Engine(idle).run([{"file": [f"{number}.png" for number in range(100)], "image": torch.ones(100, 3)}])
+    assert rows(recording.tensors, "path") == ["file", "image"]
+
+
+def test_an_object_whose_fields_are_pairs(recording):
+    class Batch:
+        def __init__(self):
+            self.source = torch.ones(4, 7), torch.full((4,), 7)
+
+    Engine(idle).run([Batch()])
+    assert rows(recording.tensors, "path", "mean") == [("source.0", 1), ("source.1", 7)]

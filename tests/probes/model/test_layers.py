@@ -5,10 +5,11 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import event_recorder as er
 from event_recorder import analysis
 from event_recorder.errors import SettingError
 from event_recorder.probes.model.schedule import Schedule
-from tests.support import recorded, rows, run_steps, validated_training
+from tests.support import TRAINING, posix_only, recorded, rows, run_steps, validated_training
 
 
 @pytest.fixture(params=["host", "device"])
@@ -158,3 +159,18 @@ def test_the_layer_that_raised_is_named_at_any_iteration():
         (7, "model", "1", "Linear", "float32[2, 5]")
     ]
     assert "in the layer model.1 (Linear), which was given float32[2, 5]" in recording.check().problems[0].message
+
+
+@posix_only
+def test_a_kill_in_a_forward_pass_keeps_the_layers_that_had_run(script, tmp_path):
+    source = """
+class Fatal(nn.Module):
+    def forward(self, inputs):
+        os.kill(os.getpid(), 9)
+model.append(Fatal())
+trainer.run(loader)
+"""
+    script(TRAINING + source, status=-9)
+    layers = er.load(tmp_path / "ignite_debug").layers
+    assert rows(layers, "type") == ["Sequential", "Linear", "Dropout", "Linear", "Fatal"]
+    assert layers["std"].notna().tolist() == [False, True, True, True, False]

@@ -43,9 +43,9 @@ def test_seeds_and_settings():
     with er.record() as recording:
         lab = Lab()
         scheduler = torch.optim.lr_scheduler.MultiStepLR(lab.optimizer, [1, 5])
-        torch.manual_seed(3), np.random.seed(4), random.seed(5)
+        torch.manual_seed(3)
         lab.each_epoch(lambda: scheduler.step()).fit(3)
-    assert facts(recording, "rng") == {("torch", "seed"): "3", ("NumPy", "seed"): "4", ("Python", "seed"): "5"}
+    assert facts(recording, "rng") == {("torch", "seed"): "3"}
     assert facts(recording, "environment")["torch", "threads"] == str(torch.get_num_threads())
     assert facts(recording, "scheduler")["MultiStepLR", "milestones"] == "[1, 5]"
     rates = recording.context.query("kind == 'optimizer' and name == 'lr'")

@@ -24,6 +24,8 @@ trainer.run(range(5))
 logging.basicConfig()
 logging.captureWarnings(True)
 warnings.warn("logged")
+for epoch in range(5):
+    warnings.warn(f"epoch {epoch}")
 """
 
 
@@ -39,10 +41,9 @@ def test_warnings_are_recorded_once_and_shown_as_ever(script, tmp_path):
     ] == [
         ("while s", "4", None),
         ("token=*", "6", 1),
-        ("batch 0", "7", 1),
-        ("batch 1", "7", 2),
-        ("batch 2", "7", 3),
+        ("batch .", "7", 1),
         ("logged", "15", None),
+        *[(f"epoch {epoch}", "17", None) for epoch in range(3)],
     ]
 
 

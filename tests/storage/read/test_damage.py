@@ -210,3 +210,18 @@ def test_no_damage_to_a_footer_raises(long_part, edits):
         content[-from_end] = value
     iterations, said = steps_with(part, content)
     assert len(iterations) == 2000 or part.name in said
+
+
+@posix_only
+def test_a_run_that_outlives_a_full_disk_has_ended(script, tmp_path):
+    source = """
+        import resource, signal
+        from ignite.engine import Engine
+        Engine(lambda engine, batch: batch).run([0])
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1024, 1024))
+        Engine(lambda engine, batch: batch).run(range(20_000))
+    """
+    script(source, STRICT=0)
+    with pytest.warns(er.RecordingWarning, match="incomplete"):
+        assert [process.state for process in er.load(tmp_path / "ignite_debug").processes()] == ["ended"]

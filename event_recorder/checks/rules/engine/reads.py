@@ -197,27 +197,3 @@ def results_are_read_after_the_next_run(run: Evidence) -> Iterator[Finding]:
                 at=calls[seq],
                 location=read.location,
             )
-
-
-@rule("wrong-state-read", needs=_NEEDS, tables="metric_computations", hint=_COPY_HINT)
-def history_holds_the_live_metrics(run: Evidence, *, min_times: int = 3) -> Iterator[Finding]:
-    """Something took one more reference to an engine's `state.metrics` between each two of its computations,
-    `min_times` times or more, as `history.append(state.metrics)` does. All entries then show the last values."""
-    rows = run.rows("metric_computations", ["metric_id", "references"], event=_ENDS)
-    for own in grouped(rows, "engine_id", "metric_id").values():
-        rises = np.diff([row.references or 0 for row in own])
-        if len(rises) >= min_times and (rises > 0).all():
-            row = own[-1]
-            lines = (
-                read.location
-                for read, _ in _reads(run)
-                if (read.target_engine_id, read.key) == (row.engine_id, "metrics")
-            )
-            yield Finding.warning(
-                f"{row.engine}.state.metrics",
-                f"{row.engine}.state.metrics itself was stored {len(rises)} times, and not a copy, so every stored "
-                "entry shows the latest values.",
-                at=own[1],
-                location=next(filter(None, lines), None) or run.run_location(row.engine_id),
-                evidence={"times": len(rises)},
-            )

@@ -1,6 +1,7 @@
 """Metrics that measure something else than they seem to."""
 
 from collections.abc import Iterator
+from itertools import permutations
 
 import numpy as np
 import pyarrow.compute as pc
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from event_recorder.checks.evidence import SCALAR_OUTPUT, Curve, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.schema import Channel
+from event_recorder.schema import ITERATION_EVENTS, Channel
 from event_recorder.text import listing, plural
 from event_recorder.views.tables import Row, grouped
 
@@ -19,24 +20,6 @@ _NEEDS = Channel.EVENTS | Channel.OUTPUT
 @view
 def _attached(run: Evidence) -> list[Row]:
     return run.rows("metric_objects")
-
-
-@view
-def _computations(run: Evidence) -> list[Row]:
-    return run.rows("metric_computations")
-
-
-def _attachments(run: Evidence, row: Row) -> list[Row]:
-    return [attached for attached in _attached(run) if attached.metric_id == row.metric_id]
-
-
-def _name(run: Evidence, row: Row) -> str:
-    """Its key in `state.metrics`, or else its class."""
-    return str(next((attached.name for attached in _attachments(run, row)), row.metric))
-
-
-def _first_of_each(rows: Iterator[Row]) -> list[Row]:
-    return [own[0] for own in grouped(rows, "metric_id").values()]
 
 
 @rule(
@@ -68,107 +51,65 @@ def metrics_are_identical(run: Evidence) -> Iterator[Finding]:
             )
 
 
-@rule("metric-miswired", needs=_NEEDS, tables="metric_computations", hint="Give each engine metric objects of its own.")
+@rule("metric-miswired", needs=_NEEDS, tables="metric_objects", hint="Give each engine metric objects of its own.")
 def metric_is_fed_by_another_engine(run: Evidence) -> Iterator[Finding]:
     """One metric object is attached to two engines, and one ran inside the other's epoch. It reset the metric, and
     its batches went into the other's value. Engines that take turns may share metrics."""
+    for attachments in grouped(_attached(run), "metric_id").values():
+        for outer, inner in permutations(attachments, 2):
+            if outer.event == "EPOCH_COMPLETED" and (call := _run_before_computation(run, outer, inner.engine_id)):
+                yield Finding.error(
+                    outer.name,
+                    f"One {outer.metric} object is attached to {outer.engine} and to {inner.engine}, so "
+                    f"{outer.engine}'s {outer.name} includes the other's batches.",
+                    at=call,
+                    location=outer.location,
+                )
 
-    def others(row: Row) -> set[int]:
-        engines = {attached.engine_id for attached in _attachments(run, row)}
-        return engines & set(row.fed_by) - {row.engine_id} if row.engine_id in engines else set()
 
-    for row in _first_of_each(row for row in _computations(run) if others(row)):
-        name = _name(run, row)
-        yield Finding.error(
-            name,
-            f"One {row.metric} object is attached to {row.engine} and to "
-            f"{listing(run.engines[engine_id] for engine_id in sorted(others(row)))}, so {row.engine}'s {name} "
-            "includes the other's batches.",
-            at=row,
-            location=row.location,
-            evidence={"updates": row.updates, "examples": row.examples},
-        )
+def _run_before_computation(run: Evidence, attached: Row, inner_id: int) -> Row | None:
+    """The first computation of a metric that another engine's run came before, within the same epoch."""
+    inner = next((one for one in run.engine_runs if one.engine_id == inner_id and one.start and one.nested), None)
+    if inner is None or inner.start is None:
+        return None
+    caller = run.first("handlers", ["event"], seq=inner.start.parent_seq, engine_id=attached.engine_id)
+    if caller is None or caller.event not in (*ITERATION_EVENTS, "EPOCH_COMPLETED"):
+        return None
+    later = pc.field("seq") > inner.start.seq
+    same_epoch = {"engine_id": caller.engine_id, "engine_run": caller.engine_run, "epoch": caller.epoch}
+    return run.first("handlers", [], later, handler=f"{attached.metric}.completed", event=attached.event, **same_epoch)
 
 
 _RESET_HINT = "Reset everything that it adds to at the start of each evaluation."
 
 
-@rule("metric-miswired", needs=_NEEDS, tables="metric_computations", hint=_RESET_HINT)
-def metric_is_never_reset(run: Evidence, *, min_epochs: int = 2) -> Iterator[Finding]:
-    """A metric was computed, was not reset, and was computed again over `min_epochs` epochs or evaluations, so its
-    value mixes old weights with new ones. Running averages are meant to."""
-    for rows in grouped(_computations(run), "metric_id").values():
-        since_reset = [row for row in rows if row.total_resets == rows[-1].total_resets]
-        first, last = since_reset[0], since_reset[-1]
-        has_trained_on = first.root_iteration != last.root_iteration and last.updates > first.updates > 0
-        if last.epochs >= min_epochs and last.epochs > first.epochs and has_trained_on and not last.running:
-            name = _name(run, last)
-            yield Finding.warning(
-                name,
-                f"{name} is not reset: it covered {first.examples:,} examples at first, and at last {last.examples:,} "
-                f"from {last.epochs} epochs.",
-                at=next(row for row in since_reset if row.epochs > first.epochs),
-                location=last.location,
-                evidence={"epochs": last.epochs, "examples": last.examples},
-            )
-
-
-@rule("metric-miswired", needs=_NEEDS, tables="metric_computations", hint=_RESET_HINT)
-def reset_leaves_a_field(run: Evidence) -> Iterator[Finding]:
-    """The `reset` of a metric of your own has twice left a field as it was that updates change and `compute` uses."""
-    for row in _first_of_each(row for row in _computations(run) if row.not_reset):
-        yield Finding.warning(
-            _name(run, row),
-            f"{row.metric}.reset leaves {row.not_reset} as it is, so each value includes the epochs before.",
-            at=row,
-            location=row.location,
-        )
-
-
 @rule(
     "metric-miswired",
     needs=_NEEDS,
-    tables="metric_computations",
+    tables="metric_objects",
     explains="run-failed",
     hint="Give the RunningAverage a metric object of its own, and attach each object with one usage.",
 )
 def metric_is_reset_within_epoch(run: Evidence) -> Iterator[Finding]:
     """A metric that is attached for the whole epoch is also reset in each iteration, as the source of a
     `RunningAverage` is. Its value is that of the last batch, or it has none."""
-    for row in _first_of_each(row for row in _computations(run) if row.event == "EPOCH_COMPLETED" and row.discarded):
-        own = [one for one in _attachments(run, row) if one.engine_id == row.engine_id and one.event == row.event]
-        if own and row.discarded > row.updates and not row.running:
-            yield Finding.error(
-                own[0].name,
-                f"{own[0].name} is computed at the end of the epoch, but covers only {row.updates} of its "
-                f"{row.updates + row.discarded} updates: something resets it in between.",
-                at=row,
-                location=row.location,
-                evidence={"updates": row.updates, "discarded": row.discarded},
-            )
+    for attachments in grouped(_attached(run), "engine_id").values():
+        each_iteration = [row for row in attachments if row.event == "ITERATION_COMPLETED"]
+        reset_by = {row.source_id or row.metric_id: row for row in each_iteration if _resets(row)}
+        for row in attachments:
+            if row.event == "EPOCH_COMPLETED" and row.metric_id in reset_by:
+                yield Finding.error(
+                    row.name,
+                    f"{row.name} is computed at the end of the epoch, but {reset_by[row.metric_id].name} resets the "
+                    f"same {row.metric} object in every iteration.",
+                    at=run.first("events", [], engine_id=row.engine_id, event=row.event) or row,
+                    location=row.location,
+                )
 
 
-@rule(
-    "metric-miswired",
-    needs=_NEEDS,
-    tables="metric_computations",
-    explains="run-failed",
-    hint="Only an attached metric applies its output_transform. Apply it yourself: metric.update(transform(output)).",
-)
-def update_skips_transform(run: Evidence) -> Iterator[Finding]:
-    """A metric with an `output_transform` is attached to no engine, and is updated by code that does not mention the
-    transform. It is an error if the metric then raised."""
-    for rows in grouped((row for row in _computations(run) if row.untransformed_at), "metric_id").values():
-        row, has_raised = rows[0], any(row.status == "raised" for row in rows)
-        if has_raised or not _attachments(run, row):
-            yield Finding.of(
-                "error" if has_raised else "warning",
-                row.metric,
-                f"{row.metric} has an output_transform, but is updated by hand, which does not apply it"
-                f"{', and then raised' if has_raised else ''}.",
-                at=row,
-                location=row.untransformed_at,
-            )
+def _resets(attached: Row) -> bool:
+    """A running average carries on itself, and resets only its source."""
+    return attached.source_id is not None or attached.metric != "RunningAverage"
 
 
 @rule("metric-miswired", needs=_NEEDS, hint=_RESET_HINT)

@@ -115,14 +115,3 @@ def test_training_and_validation_results_are_one_dict(faulty):
     lab, shown = Lab(), []
     lab.each_epoch(report if faulty else report_in_turn).fit(2)
     assert (shown[0][0] == shown[0][1]) == faulty
-
-
-@twins(reads.history_holds_the_live_metrics, subject="validator.state.metrics")
-def test_a_history_of_one_dict(faulty):
-    def keep(engine):
-        history.append(engine.state.metrics if faulty else dict(engine.state.metrics))  # fault
-
-    lab, history = Lab(), []
-    lab.validator.add_event_handler(Events.COMPLETED, keep)
-    lab.each_epoch(lab.validate).fit(4)
-    assert (history[0] == history[-1]) == faulty

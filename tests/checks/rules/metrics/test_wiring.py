@@ -1,7 +1,5 @@
-import contextlib
-
 from ignite.engine import Engine, Events
-from ignite.metrics import Average, MeanAbsoluteError, Metric, RunningAverage
+from ignite.metrics import Average, RunningAverage
 
 from event_recorder.checks.rules.metrics import wiring as metrics
 from tests.checks.cases import faulty, healthy, twins
@@ -60,45 +58,12 @@ def test_the_evaluator_runs_within_the_epoch_of_a_shared_metric(faulty):
     lab.fit(2)
 
 
-@twins(metrics.metric_is_never_reset, subject="MeanAbsoluteError", iteration=24, says="48 examples at first")
-def test_a_metric_updated_by_hand_is_not_reset(faulty):
-    def validate():
-        if not faulty:
-            error.reset()
-        for batch in batches(3, seed=1):
-            error.update(lab.predict(None, batch))
-        error.compute()
-
-    lab = Lab()
-    error = MeanAbsoluteError()  # fault
-    lab.each_epoch(validate).fit(3)
-
-
-@healthy(metrics.metric_is_never_reset, metrics.metric_is_reset_within_epoch)
+@healthy(metrics.metric_is_reset_within_epoch)
 def test_a_running_average_spans_epochs():
     lab = returning_loss()
     RunningAverage(output_transform=float).attach(lab, "loss")
     RunningAverage(Average()).attach(lab, "smooth")
     lab.fit(3)
-
-
-@twins(metrics.reset_leaves_a_field, subject="own", says="leaves total")
-def test_reset_forgets_the_sum(faulty):
-    class Own(Metric):
-        total = 0.0
-
-        def reset(self):
-            self.count, self.total = 0, self.total if faulty else 0.0
-
-        def update(self, output):
-            self.count, self.total = self.count + 1, self.total + (output[0] - output[1]).abs().mean().item()
-
-        def compute(self):
-            return self.total / self.count
-
-    lab = Lab()
-    Own().attach(lab.validator, "own")  # fault
-    lab.each_epoch(lab.validate).fit(4)
 
 
 @twins(metrics.metric_is_reset_within_epoch, subject="mean", iteration=12, also=["metric-miswired"])
@@ -108,34 +73,6 @@ def test_one_object_is_attached_for_the_epoch_and_for_the_batch(faulty):
     mean.attach(lab, "mean")
     (mean if faulty else Average()).attach(lab, "last", usage="batch_wise")
     lab.fit(2)
-
-
-@twins(metrics.update_skips_transform, subject="MeanAbsoluteError", severity="warning")
-def test_update_by_hand_does_not_transform(faulty):
-    def unscaled(output):
-        return output[0] * 10, output[1] * 10
-
-    def feed(output):
-        error.update(output)  # fault
-
-    def feed_unscaled(output):
-        error.update(unscaled(output))
-
-    def validate(give):
-        error.reset()
-        give(lab.predict(None, batches(1, seed=1)[0]))
-        error.compute()
-
-    lab, error = Lab(), MeanAbsoluteError(unscaled)
-    lab.add_event_handler(Events.EPOCH_COMPLETED, validate, feed if faulty else feed_unscaled)
-    lab.fit(2)
-
-
-@faulty(metrics.update_skips_transform, severity="error", says="and then raised")
-def test_update_by_hand_fails_on_the_raw_output():
-    lab, error = Lab(), MeanAbsoluteError(lambda out: (out["y_pred"], out["y"]))
-    with contextlib.suppress(KeyError):
-        lab.each_epoch(lambda: error.update({"y_pred": 1, "y": 2})).fit(2)
 
 
 @twins(metrics.value_covers_all_evaluations, subject="loss", iteration=24, says="over all 4 runs")
