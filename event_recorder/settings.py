@@ -35,13 +35,23 @@ class Printing:
 
 
 @dataclass(frozen=True)
+class Every:
+    #: Tensor statistics are taken on the first and every nth iteration.
+    number: int = 1
+    #: The schedule leaves steps plain where detail is dear.
+    is_automatic: bool = False
+    #: The stride that it must use, whatever the cost.
+    stride: int | None = None
+
+
+@dataclass(frozen=True)
 class Settings:
     enabled: bool = False
     directory: Path | None = None
     run: str | None = None
     tags: Mapping[str, TagValue] = field(default_factory=dict, hash=False)
     level: Channel = Channel.ALL & ~Channel.UPDATES
-    every: int = 1
+    every: Every = Every(is_automatic=True)
     inspect: Ranges | None = None
     max_size: int | None = None
     printing: Printing | None = None
@@ -70,7 +80,7 @@ class Settings:
         """The settings that a reader needs to know of, as JSON values."""
         chosen = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         texts = {name: str(value) for name, value in chosen.items() if isinstance(value, Ranges | Handlers)}
-        plain = {name: chosen[name] for name in ("every", "max_size", "fake_data")}
+        plain = {"every": self.every.number, "max_size": self.max_size, "fake_data": self.fake_data}
         launcher = {"started_by": self.started_by} if self.started_by else {}
         return {"channels": list(channel_names(self.level)), **plain, **texts, **launcher}
 
@@ -97,10 +107,13 @@ def parse_level(level: str | int | Channel) -> Channel:
     return channels
 
 
-def parse_count(text: str | int) -> int:
+def parse_every(text: str | int) -> Every:
+    word = str(text).lower().replace(" ", "")
+    if match := re.fullmatch(r"auto(?::(8|16|32|64|128|256))?", word):
+        return Every(is_automatic=True, stride=int(match[1]) if match[1] else None)
     if not re.fullmatch(r"\s*0*[1-9]\d{0,17}\s*", str(text)):
-        raise SettingError(f"{text!r} is not a whole number above 0, such as 10")
-    return int(text)
+        raise SettingError(f"{text!r} is not auto or a whole number above 0, such as 10")
+    return Every(int(text))
 
 
 def parse_directory(text: str | os.PathLike[str]) -> Path:
@@ -208,7 +221,7 @@ VARIABLES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "IGNITE_DEV_DEBUG_RUN": ("run", parse_run),
     "IGNITE_DEV_DEBUG_TAGS": ("tags", parse_tags),
     "IGNITE_DEV_DEBUG_LEVEL": ("level", parse_level),
-    "IGNITE_DEV_DEBUG_EVERY": ("every", parse_count),
+    "IGNITE_DEV_DEBUG_EVERY": ("every", parse_every),
     "IGNITE_DEV_DEBUG_INSPECT": ("inspect", Ranges.parse),
     "IGNITE_DEV_DEBUG_MAX_SIZE": ("max_size", _parse_size),
     "IGNITE_DEV_DEBUG_PRINT": ("printing", _parse_printing),

@@ -33,7 +33,7 @@ def start_from_environment() -> None:
         renderer = Renderer(
             write_line, fold=settings.printing.fold, only=settings.print_only, inspected=settings.inspect
         )
-        session.printer = Printer(renderer, settings.level, settings.every)
+        session.printer = Printer(renderer, settings.level, settings.every.number)
     begin(session)
 
 

@@ -16,7 +16,7 @@ from event_recorder.runtime.active import active
 from event_recorder.runtime.session import Session
 from event_recorder.schema import Channel
 from event_recorder.selection import Handlers, Ranges
-from event_recorder.settings import Settings, parse_count, parse_directory, parse_level, parse_run, parse_tags
+from event_recorder.settings import Settings, parse_directory, parse_every, parse_level, parse_run, parse_tags
 
 if TYPE_CHECKING:
     from event_recorder.recording import Recording
@@ -35,7 +35,7 @@ def get_recorder() -> EventRecorder:
 def record(
     directory: str | os.PathLike[str] | None = None,
     level: str | int | Channel | None = None,
-    every: int = 1,
+    every: int | str = 1,
     *,
     name: str | None = None,
     tags: Mapping[str, object] | Iterable[str] | str | None = None,
@@ -58,7 +58,7 @@ def record(
     options["inspect"] = None if inspect is None else Ranges.parse(str(inspect))
     run = None if name is None else parse_run(str(name))
     labels = {} if tags is None else parse_tags(tags)
-    channels, interval = Settings.level if level is None else parse_level(level), parse_count(every)
+    channels, interval = Settings.level if level is None else parse_level(level), parse_every(every)
     root = Path(tempfile.mkdtemp(prefix="event-recorder-")) if directory is None else parse_directory(directory)
     settings = Settings(directory=root, run=run, tags=labels, level=channels, every=interval, **options)  # type: ignore[arg-type]
     block = Session(settings, whole_launch=False)

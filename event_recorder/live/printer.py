@@ -13,6 +13,7 @@ from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
 from event_recorder.runtime.stream import Intervals, Site, stream
 from event_recorder.schema import TABLES, Channel, Row, single_channels
+from event_recorder.settings import Every
 from event_recorder.storage.journal import records
 from event_recorder.storage.journal.records import CLOSE, FILL, HEAD, HEAD_AND_SIZE, OPEN, POINT, ROW, ROWS
 from event_recorder.trace import Renderer
@@ -21,6 +22,7 @@ from event_recorder.trace.lines import TRACED
 
 class Printer:
     is_printer = True
+    every = Every()
 
     def __init__(self, renderer: Renderer, channels: Channel, every: int = 1, engine_id: int | None = None) -> None:
         """With an `engine_id`, it prints that engine alone."""

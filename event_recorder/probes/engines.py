@@ -14,6 +14,7 @@ from event_recorder.introspect.python.frames import holder_name, key_of, user_fr
 from event_recorder.introspect.python.objects import field as field_of
 from event_recorder.introspect.torch.loaders import data_number
 from event_recorder.runtime.rows import Once
+from event_recorder.runtime.schedule import Schedule
 from event_recorder.schema import Row
 
 
@@ -25,6 +26,9 @@ class EngineHistory:
     name: str | None = None
     alias: str | None = None
     runs: int = 0
+    schedule: Schedule = field(default_factory=Schedule)
+    #: The outermost engine's iteration when its latest epoch began.
+    epoch_began_at: int = 0
     #: What the user calls the data of its latest runs, by `data_id`.
     data_names: dict[int | None, str | None] = field(default_factory=dict)
     #: The number of the lane that it is running on.

@@ -15,9 +15,9 @@ from event_recorder.probes.engines import history_of, name_of
 from event_recorder.probes.moments import Moments
 from event_recorder.runtime.lanes import Scope, local
 from event_recorder.runtime.rows import Once
-from event_recorder.runtime.session import Session
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Row
+from event_recorder.selection import Ranges
 
 
 class Run(Scope):
@@ -30,8 +30,10 @@ class Run(Scope):
         self.engine, self.history = engine, history_of(engine)
         self.engine_id, self.name = self.history.id, name_of(engine, afresh=True)
         self.running = running
+        self.schedule = self.history.schedule
         if starting or (running and not self.history.runs):
             self.history.runs += 1
+            self.schedule.begin_run()
         #: Which run of the engine this is, from 1.
         self.number = self.history.runs
         #: One of each class of probe whose channel is on.
@@ -45,6 +47,10 @@ class Run(Scope):
         #: Those that hold something of the run's models, from its first backward call on.
         self.optimizer_references: list[Callable[[], Optimizer | None]] = []
         self.heap_searches = 0
+        #: The iterations that the user has asked to inspect.
+        self.requested: list[Ranges] = []
+        #: The step under way has begun a backward pass.
+        self.has_trained = False
         labels = {"engine": self.name, "engine_id": self.engine_id, "engine_run": self.number if running else None}
         super().__init__(local.lane, Site(None, labels))
 
@@ -75,8 +81,7 @@ class Run(Scope):
 
     def is_requested(self) -> bool:
         """Whether the user has asked to inspect this step."""
-        sessions = (sink for sink in self.sinks if isinstance(sink, Session))
-        return any(session.settings.inspect and self.iteration in session.settings.inspect for session in sessions)
+        return any(self.iteration in iterations for iterations in self.requested)
 
     def note_blind_spot(self, what: str, reason: str) -> None:
         """Say, once for each engine, that something could not be looked at, or not whole."""

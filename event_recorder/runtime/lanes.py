@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from event_recorder.identity import WeakValues
+from event_recorder.runtime.schedule import falls_on
 from event_recorder.runtime.stream import Intervals, Sink, Site, stream
 from event_recorder.schema import Channel
 from event_recorder.storage.journal import records
@@ -66,18 +67,15 @@ class Scope:
                 channels[channel] = math.gcd(channels.get(channel, 0), every)
         self.sinks, self.channels = sinks, channels
 
-    def is_due(self, channel: Channel) -> bool:
-        """Whether this iteration is one in which the channel's sampled tables get rows."""
+    def samples(self, channel: Channel) -> bool:
+        """Whether the channel is on, and its sampled tables get rows in this iteration."""
         every = self.channels.get(channel)
-        return every is not None and (every == 1 or self._falls_on(every))
+        return every is not None and (every == 1 or falls_on(self.iteration, every))
 
     def records(self, site: Site, sink: Sink | None = None) -> bool:
         """Whether these rows are wanted now: by this sink, or by any."""
         every = (self.channels if sink is None else self.sinks.get(sink, {})).get(site.channel)
-        return every is not None and (every == 1 or not site.sampled or self._falls_on(every))
-
-    def _falls_on(self, every: int) -> bool:
-        return self.iteration is None or bool(self.iteration <= 1 or self.iteration % every == 0)
+        return every is not None and (every == 1 or not site.sampled or falls_on(self.iteration, every))
 
     def move(self, epoch: Any, iteration: Any) -> None:
         self.epoch, self.iteration = epoch, iteration

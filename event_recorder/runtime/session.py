@@ -42,7 +42,8 @@ class Session:
         self.path: Path | None = None
         #: Its manifest, once it has ended without a single row.
         self.left_no_rows: Manifest | None = None
-        self._channels = dict.fromkeys(single_channels(settings.level), settings.every)
+        self._channels = dict.fromkeys(single_channels(settings.level), settings.every.number)
+        self.every = settings.every
         #: Whether all processes of the launch share the run folder, and one of them names it at exit.
         self._whole_launch = whole_launch
         self._block = None if whole_launch else next(_blocks)

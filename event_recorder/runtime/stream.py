@@ -13,6 +13,7 @@ from typing import Protocol
 from event_recorder.identity import WeakValues
 from event_recorder.interrupts import raise_if_interruption
 from event_recorder.schema import TABLES, Channel, Row
+from event_recorder.settings import Every
 from event_recorder.storage.journal import records
 from event_recorder.storage.journal.records import DECLARE, FILL, TICK, with_json
 
@@ -27,11 +28,12 @@ class Site:
     __slots__ = ("__weakref__", "channel", "declaration", "id", "rows", "sampled", "table")
     _ids = itertools.count()
 
-    def __init__(self, table: str | None, *rows: Row, channel: Channel | None = None) -> None:
+    def __init__(self, table: str | None, *rows: Row, channel: Channel | None = None, always: bool = False) -> None:
+        """`always` keeps the rows of a sampled table in iterations that are not sampled."""
         self.id = next(self._ids) % 0xFFFFFFFF + 1
         self.table, self.rows = table, rows
         self.channel = channel or (TABLES[table].channel if table else Channel.EVENTS)
-        self.sampled = table is not None and TABLES[table].sampled
+        self.sampled = table is not None and TABLES[table].sampled and not always
         self._declare()
 
     def amend(self, **columns: object) -> None:
@@ -55,6 +57,7 @@ class Sink(Protocol):
 
     #: It prints rows as they come, so it cannot wait for numbers from a device.
     is_printer: bool
+    every: Every
 
     def channels_for(self, engine_id: int | None) -> Intervals:
         """What it wants of this engine."""

@@ -45,7 +45,7 @@ TABLES = (
     Table(
         "memory_samples",
         Channel.OUTPUT,
-        "Step or end of an epoch of an outermost engine: the first 16 of each, then ever fewer",
+        "Step or end of an epoch of an outermost engine: the first 32 of each, then ever fewer",
         (Column("moment", "text", "`step` or `epoch`"),),
         (
             Column("host_bytes", "float", "Resident memory that no file backs; the peak on macOS; null on Windows"),

@@ -22,12 +22,11 @@ from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
 from event_recorder.runtime.patching import Original, Patches
 from event_recorder.runtime.rows import write_row
+from event_recorder.runtime.schedule import is_milestone
 from event_recorder.schema import Row
 from event_recorder.stats.weights import are_unrelated, weight_samples, weights_fingerprint
 from event_recorder.text import listing
 
-#: A target network is loaded in every step. After this many, only the 16th, 32nd, ... load gets a row.
-_ALWAYS_RECORDED = 8
 #: These fill a model's tensors without calling its `load_state_dict`.
 _OTHER_LOADERS = ("transformers", "diffusers", "accelerate", "deepspeed", "torch.distributed.checkpoint")
 
@@ -96,8 +95,8 @@ def _note_load(target: object, state: object, result: object) -> None:
     loads = _loads.get(target) or _loads.put(target, _Loads())
     loads.count += 1
     last_read = reads[-1].number if reads else 0
-    is_routine = local.lane.scope.engine is not None and last_read == loads.read and loads.count > _ALWAYS_RECORDED
-    if is_routine and loads.count.bit_count() > 1:
+    is_routine = local.lane.scope.engine is not None and last_read == loads.read
+    if is_routine and not is_milestone(loads.count, 4):  # a target network is loaded in every step
         return
     loads.read = last_read
     role = role_of(target)

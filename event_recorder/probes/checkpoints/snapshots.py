@@ -1,13 +1,12 @@
 """The `snapshots` table, and the moments at which the context is looked at."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 
 import torch
 from torch import nn
 
-from event_recorder.identity import ByIdentity, model_ids
+from event_recorder.identity import model_ids
 from event_recorder.introspect.torch import progress
 from event_recorder.introspect.torch.devices import accelerators_of
 from event_recorder.introspect.torch.modules import parameters_in, weights_of
@@ -24,20 +23,6 @@ from event_recorder.runtime.rows import write_row
 from event_recorder.schema import Channel, Row
 from event_recorder.stats.weights import weights_fingerprint
 
-#: Where an epoch is an episode or a single step, looking at each would cost more than the training. So after an
-#: engine's first so many epochs, of those that are this short only one in so many is looked at.
-_FIRST_EPOCHS, _SHORT_EPOCH_ITERATIONS, _THINNED_TO = 32, 16, 32
-
-
-@dataclass
-class _Pace:
-    epochs: int = 0
-    #: The outermost engine's iteration when the last epoch began.
-    iteration: int = 0
-
-
-_paces: ByIdentity[_Pace] = ByIdentity()
-
 
 def install(patches: Patches) -> None:
     register(patches, Context)
@@ -48,21 +33,18 @@ class Context(Probe):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._pace = _paces.get(run.engine) or _paces.put(run.engine, _Pace())
         #: Its start and its end are looked at too.
         self._is_framed = False
 
     def run_started(self) -> None:
-        number = self.run.number
-        self._is_framed = self.run.outermost is None and (number <= _FIRST_EPOCHS or number % _THINNED_TO == 0)
-        if self._is_framed or (self.run.outermost is None and not facts.is_told()):
-            self._is_framed, self._pace.epochs = True, 0
+        self._is_framed = self.run.outermost is None and (self.run.schedule.watches_run or not facts.is_told())
+        if self._is_framed:
             facts.tell_code()
             facts.tell_environment()
             self._take("run_start")
 
     def epoch_started(self) -> None:
-        if self._is_due():
+        if self.run.schedule.watches_epoch:
             self._take("epoch_start")
 
     def run_ended(self, outcome: str) -> None:
@@ -71,16 +53,6 @@ class Context(Probe):
             # After an error on a device, any further call of it raises too.
             if outcome != "raised" or not _accelerators(self.run):
                 self._take("run_end")
-
-    def _is_due(self) -> bool:
-        pace, iteration = self._pace, self.run.root.iteration
-        if type(iteration) is not int:
-            return False
-        is_long = iteration - pace.iteration >= _SHORT_EPOCH_ITERATIONS
-        pace.epochs, pace.iteration = pace.epochs + 1, iteration
-        # Counting by the engine's own epoch where there is one lets a resumed run be compared with an unbroken one.
-        count = self.run.epoch if self._is_framed and type(self.run.epoch) is int else pace.epochs
-        return is_long or pace.epochs <= _FIRST_EPOCHS or count % _THINNED_TO == 0
 
     def _take(self, moment: str) -> None:
         run = self.run

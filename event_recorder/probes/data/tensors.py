@@ -32,7 +32,7 @@ from event_recorder.introspect.torch.tensors import (
 )
 from event_recorder.probes import emit
 from event_recorder.probes.engine.incidents import Incidents
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Incident, Probe, register
 from event_recorder.probes.run import Run
 from event_recorder.runtime.faults import report
 from event_recorder.runtime.patching import Patches
@@ -76,7 +76,7 @@ class _Plan(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def _plan(source: str, paths: tuple[str, ...], forms: tuple[_Form, ...]) -> _Plan:
+def _plan(source: str, paths: tuple[str, ...], forms: tuple[_Form, ...], always: bool = False) -> _Plan:
     rows, single, with_graph, large = [], [], [], []
     for row, (path, (shape, dtype, device, has_graph)) in enumerate(zip(paths, forms, strict=True)):
         labels = {"shape": tuple(shape), "dtype": name_of_dtype(dtype), "device": device and str(device)}
@@ -87,7 +87,7 @@ def _plan(source: str, paths: tuple[str, ...], forms: tuple[_Form, ...]) -> _Pla
             with_graph.append(row)
         if math.prod(shape) >= LARGE and isinstance(device, torch.device) and device.type == "cpu":
             large.append(row)
-    return _Plan(Site("tensors", *rows, channel=_CHANNELS[source]), single, with_graph, large)
+    return _Plan(Site("tensors", *rows, channel=_CHANNELS[source], always=always), single, with_graph, large)
 
 
 _NUMBER_SITES: dict[str, dict[type, Site]] = {
@@ -110,14 +110,14 @@ class _Values(Probe):
                 report(f"summarising the {self.source}", error)
 
     @unobserved
-    def _note_leaves(self, value: object) -> None:
+    def _note_leaves(self, value: object, *, always: bool = False) -> None:
         found, cut_short = walk(value, self.source == "output", True)
         if cut_short:
             self.run.note_blind_spot(self.source, _LIMITS)
         if found:
             paths, leaves = zip(*found, strict=True)
             forms, items = zip(*map(self._read, leaves), strict=True)
-            self._write(_plan(self.source, paths, forms), list(items))
+            self._write(_plan(self.source, paths, forms, always), list(items))
 
     def _write(self, plan: _Plan, items: list[Any]) -> None:
         raise NotImplementedError
@@ -187,12 +187,21 @@ class Batches(_Values):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
+        self._is_noted = True
         self._held: _Held | None = None
         self._step_changes_batch: bool | None = None
 
     def before_step(self, batch: object) -> None:
-        if batch is not None and self.run.is_due(Channel.DATA):
+        self._is_noted = self.run.schedule.is_detailed and self.run.samples(Channel.DATA)
+        if self._is_noted and batch is not None:
             self._note(batch)
+
+    def incident(self, incident: Incident) -> None:
+        """The batch is read as the step has left it."""
+        is_under_way = self.run.doing == "step" and incident.iteration == self.run.iteration
+        if is_under_way and not self._is_noted and self.run.engine.state.batch is not None:
+            self._is_noted = True
+            self._note_leaves(self.run.engine.state.batch, always=True)
 
     def after_backward(self) -> None:
         if self._held is not None:
@@ -234,7 +243,9 @@ class Outputs(_Values):
     source = "output"
 
     def after_step(self, output: object) -> None:
-        if output is not None and self.run.is_due(Channel.OUTPUT):
+        """Where a step has no loss, its output is all that tells how it went."""
+        is_wanted = self.run.schedule.is_detailed or not self.run.has_trained
+        if output is not None and is_wanted and self.run.samples(Channel.OUTPUT):
             self._note(output)
 
     def _write(self, plan: _Plan, items: list[Any]) -> None:

@@ -31,6 +31,7 @@ from event_recorder.storage.journal.records import DEPTH, EXHAUSTED, FILTERED, H
 
 _pack_head = HEAD.pack
 _MOST_CACHED = 1024
+_EPOCH_BEGINS = Events.EPOCH_STARTED
 _BATCH_CAME, _STEP_RETURNED = Events.GET_BATCH_COMPLETED, Events.ITERATION_COMPLETED
 #: The moment that comes after an event's handlers.
 _MOMENTS = {"EPOCH_STARTED": "epoch_started", "EPOCH_COMPLETED": "epoch_ended", "COMPLETED": "run_completed"}
@@ -118,12 +119,17 @@ def fire_event(_: Original, engine: Engine, /, event_name: object, *event_args: 
     iteration = state.iteration + 1 if event.is_fetch else state.iteration
     if iteration != loop.iteration or state.epoch != loop.epoch:
         loop.advance(state.epoch, iteration)
+    if event.begins is not None and iteration != loop.planned and lane.place == loop.place and loop.running:
+        loop.plan_step()
+    elif event_name is _EPOCH_BEGINS:
+        loop.plan_epoch()
 
     handlers = engine._event_handlers[event_name]
     if handlers or event.moment or loop.observers:
         arguments = loop, event, handlers, event_args, event_kwargs
         closes = not (event.is_followed and loop.running and lane.place == loop.place)
-        if loop.watch is None:
+        is_plain = not loop.schedule.is_detailed and (event.is_followed or loop.doing is not None)
+        if loop.watch is None or is_plain:
             lane.call(event.site_id, _dispatch, arguments, closes)
         else:
             lane.call(event.site_id, loop.watch.during, (_dispatch, arguments), closes)
@@ -172,10 +178,13 @@ def _dispatch(loop: Loop, event: _Event, handlers: list[Entry], extra: Arguments
                 continue
             function, arguments = _under_observers, (loop, name, event.name, function, arguments)
         # The next handler's record, or the event's end, ends this call.
-        if watch is None:
-            lane.call(call.site_id, function, arguments, False)
-        else:
+        if watch is not None and watch.is_looking:
             lane.call(call.site_id, watch.call, (call.actor, function, arguments), False)
+        elif watch is not None and call.actor.may_write and 2 * call.actor.changes < loop.schedule.steps:
+            # In a plain step, a handler that sets a metric or stops the run now and then is still watched.
+            lane.call(call.site_id, watch.during, (watch.call, (call.actor, function, arguments)), False)
+        else:
+            lane.call(call.site_id, function, arguments, False)
     if event.moment or observers:
         lane.close()
         if event.moment:

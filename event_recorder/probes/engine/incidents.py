@@ -92,6 +92,7 @@ class Incidents(Probe):
         write_row("incidents", row | self.run.counters_at(incident.iteration))
         if not is_same:
             self._latest = incident
+            self.run.schedule.note_incident()
             announce(self.run.moments.incident, incident)
 
     def _is_aftermath(self, incident: Incident) -> bool:

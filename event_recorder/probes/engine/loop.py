@@ -14,6 +14,7 @@ from event_recorder.probes.run import Run, current_run
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import all_lanes, local
+from event_recorder.runtime.session import Session
 from event_recorder.runtime.stream import Site, stream
 from event_recorder.schema import Channel
 
@@ -32,7 +33,14 @@ class Loop(Run):
         self.fetch_site: Site | None = None
         #: The process function as it was last seen, with its sites.
         self.step_function: object = None
-        self.step_site = Site("steps", {})
+        self.step_sites: dict[tuple[bool, int], Site] = {}
+        #: The iteration that the schedule was last asked about.
+        self.planned: object = None
+        #: Every recording lets the schedule leave steps plain, and one may name the stride.
+        self.thins = False
+        self.fixed_stride: int | None = None
+        #: When the step began and when the process function was called, if the step's cost is measured.
+        self.step_clocks: tuple[float, float] | None = None
         self.step_actor = Actor({})
         #: What the observers have put around the step under way.
         self.around_step: ExitStack | None = None
@@ -45,6 +53,10 @@ class Loop(Run):
         self.step_function = None
         if self.outer is None:  # it has not been entered
             return
+        self.thins = all(sink.every.is_automatic for sink in self.sinks)
+        self.fixed_stride = min(filter(None, (sink.every.stride for sink in self.sinks)), default=None)
+        sessions = [sink for sink in self.sinks if isinstance(sink, Session)]
+        self.requested = [session.settings.inspect for session in sessions if session.settings.inspect]
         self.observers = hooks.observers_of(self)
         hooks.subscribe(self)
         if Channel.STATE not in self.channels:
@@ -60,6 +72,20 @@ class Loop(Run):
             if (optimizer := reference()) is not None:
                 watch.add_optimizer(optimizer)
         return watch
+
+    def plan_epoch(self) -> None:
+        iteration, history = self.root.iteration, self.history
+        if type(iteration) is int:
+            epoch = self.epoch if self.outermost is None and type(self.epoch) is int else None
+            self.schedule.begin_epoch(epoch, iteration - history.epoch_began_at)
+            history.epoch_began_at = iteration
+
+    def plan_step(self) -> None:
+        self.planned = self.iteration
+        if self.fixed_stride is not None:
+            self.schedule.stride = self.fixed_stride
+        is_requested = bool(self.requested) and self.is_requested()
+        self.schedule.begin_step(self.engine.state.epoch_length, thins=self.thins, is_requested=is_requested)
 
     def enter(self) -> None:
         """Put this thread's rows in this run, until `leave`."""

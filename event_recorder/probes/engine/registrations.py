@@ -195,6 +195,7 @@ def _accesses_of(engine: Engine, event: object, entry: Entry) -> list[Access]:
 
 def note_accesses(actor: Actor, found: list[Access], rows: Once) -> None:
     actor.rebinds = frozenset(access.key for access in found if access.kind == "write" and access.key)
+    actor.may_write = any(access.kind in ("write", "run") for access in found)
     rows.write(*(_access_row(actor, access) for access in found))
 
 

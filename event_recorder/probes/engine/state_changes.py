@@ -41,6 +41,10 @@ class Actor:
     labels: Row
     #: The attributes of a state that its source assigns or deletes.
     rebinds: frozenset[str] = frozenset()
+    #: Its source changes a state, or runs an engine.
+    may_write: bool = False
+    #: In how many calls it was seen to change something.
+    changes: int = 0
 
 
 class _Described(NamedTuple):
@@ -68,6 +72,10 @@ class Watch:
         self._rates: list[tuple[str, list[Row], list[object]]] = []
         #: What is running; None between events.
         self._actor: Actor | None = None
+
+    @property
+    def is_looking(self) -> bool:
+        return self._actor is not None
 
     def add_engine(self, engine: Engine) -> None:
         self._add(self._engines, engine, self._running)
@@ -108,6 +116,10 @@ class Watch:
 
     def end(self) -> None:
         try:
+            for engine, state, values, *_ in self._snapshots[:1]:  # this changes in every step, so it has a short cut
+                before, values["output"] = values.get("output"), state.__dict__.get("output")
+                if values["output"] is not before:
+                    self.note(engine, "output", before, values["output"])
             self.flush()
         finally:
             self._actor, self._snapshots, self._rates = None, [], []
@@ -178,6 +190,7 @@ class Watch:
 
     @contained
     def _write_changes(self) -> None:
+        (self._actor or _NOBODY).changes += 1
         old = {(id(engine), key): (engine, value) for engine, key, value in self._entries()}
         self._look()
         new = {(id(engine), key): (engine, value) for engine, key, value in self._entries()}

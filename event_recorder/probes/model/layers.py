@@ -6,8 +6,7 @@ from functools import partial
 
 import torch
 
-from event_recorder.identity import ByIdentity
-from event_recorder.introspect.python.objects import attributes, field
+from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.python.tracing import stop_tracing
 from event_recorder.introspect.torch.autograd import MAX_NODES, Node
 from event_recorder.introspect.torch.operations import nearest_nodes, node_of, number_of
@@ -19,7 +18,6 @@ from event_recorder.probes.model.kept_graphs import FOLLOWED_STEPS, KeptGraphs
 from event_recorder.probes.model.origins import Origins
 from event_recorder.probes.model.outputs import MAX_LAYERS
 from event_recorder.probes.model.places import Blueprint
-from event_recorder.probes.model.schedule import Schedule
 from event_recorder.probes.run import Run, current_run
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Original, Patches
@@ -27,7 +25,6 @@ from event_recorder.schema import Channel
 
 #: So many backward passes of a step are looked at: a GAN has three, and L-BFGS dozens.
 _MAX_PASSES = 4
-_schedules: ByIdentity[Schedule] = ByIdentity()
 
 
 def install(patches: Patches) -> None:
@@ -58,8 +55,7 @@ class LayersProbe(Probe):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._schedule = _schedules.get(run.history) or _schedules.put(run.history, Schedule())
-        self._schedule.begin_run()
+        self._schedule = run.schedule
         self._origins = Origins(run)
         self._kept_graphs = KeptGraphs()
         #: Of the last inspected step's backward passes, by their number within it.
@@ -81,12 +77,9 @@ class LayersProbe(Probe):
         self._passes = 0
         if self._was_inspected:
             self._model_inputs, self._used_numbers = [], set()
-        is_requested = run.is_requested()
-        self._was_inspected = (
-            self._schedule.begin_step(attributes(run.engine.state).get("epoch_length")) or is_requested
-        )
+        self._was_inspected = self._schedule.is_inspected
         if self._was_inspected:
-            self._inspection = Inspection(run, batch, thorough=is_requested, model_inputs=self._model_inputs)
+            self._inspection = Inspection(run, batch, thorough=run.is_requested(), model_inputs=self._model_inputs)
             self._inspection.tracer.resume()
 
     def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:

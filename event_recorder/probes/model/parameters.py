@@ -18,6 +18,7 @@ from event_recorder.probes.optim import scheduler
 from event_recorder.probes.optim.optimizers import all_optimizers, known_optimizer, names_of, slot_labels, slots_for
 from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
+from event_recorder.runtime.schedule import is_milestone
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel, Row
 from event_recorder.stats.columns import MIN
@@ -62,7 +63,7 @@ class Parameters(Probe):
 
     def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
         self._calls, self._graph = self._calls + 1, None
-        if self._calls <= _FIRST_CALLS or self._calls.bit_count() == 1:
+        if self._calls <= _FIRST_CALLS or is_milestone(self._calls):
             self._read(roots)
 
     def after_backward(self) -> None:

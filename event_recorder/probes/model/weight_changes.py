@@ -16,6 +16,7 @@ from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.optim.optimizers import known_optimizer, names_of
 from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
+from event_recorder.runtime.schedule import is_milestone
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel, Row
 from event_recorder.stats.blocks import every_nth
@@ -24,8 +25,6 @@ from event_recorder.stats.device import widest
 from event_recorder.stats.numbers import Numbers
 
 _MOST_OPTIMIZERS, _MOST_PARAMETERS, _SAMPLE = 8, 8, 256
-#: An engine may be run thousands of times, for a few steps each. After so many runs, one in so many is looked at.
-_FIRST_RUNS = 32
 
 
 def install(patches: Patches) -> None:
@@ -47,7 +46,7 @@ class WeightChanges(Probe):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._watched: dict[int, _Watched] = {}
-        self._room = _MOST_OPTIMIZERS if run.number <= _FIRST_RUNS or run.number % _FIRST_RUNS == 0 else 0
+        self._room = _MOST_OPTIMIZERS if run.schedule.watches_run else 0
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         watched = self._watched.get(id(optimizer))
@@ -57,7 +56,7 @@ class WeightChanges(Probe):
             self._room -= 1
             watched = self._watched[id(optimizer)] = _Watched(weakref.ref(optimizer))
         watched.steps += 1
-        if watched.steps.bit_count() == 1:
+        if is_milestone(watched.steps):
             watched.before = _samples(watched, optimizer) or _choose(watched, optimizer)
 
     def after_optimizer_step(self, optimizer: Optimizer) -> None:

@@ -83,6 +83,7 @@ def _record(differentiate: Callable[[], object], roots: object, inputs: object) 
         return differentiate()
     run = lane.scope if isinstance(lane.scope, Run) else None
     if run is not None:
+        run.has_trained = True
         announce(run.moments.before_backward, _tensors(roots), accumulates)
     after = () if run is None else run.moments.after_backward
     return lane.call(_SITES["backward" if accumulates else "grad"].id, _wait_for, (lane, differentiate, after))

@@ -14,13 +14,13 @@ from event_recorder.probes.optim.optimizer import is_in_step
 from event_recorder.probes.optim.optimizers import known_optimizer, names_of
 from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
+from event_recorder.runtime.schedule import FIRST_STEPS
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
 from event_recorder.stats.summary import is_not_zero
 
 _LOOKED_AT = 65536  # values of a watched gradient
-#: Without an optimizer the watched parameter has to be looked up at each pass, so only the first ones are watched.
-_PASSES_BY_HAND = 64
+_MOST_OPTIMIZERS = 64
 
 
 def install(patches: Patches) -> None:
@@ -35,31 +35,60 @@ class _Look(NamedTuple):
 
 
 class Buffers(Probe):
+    """An optimizer is watched from one of its steps to the next, as a part of an accumulation would mislead."""
+
     channel = Channel.OPTIM
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._looks: list[_Look] = []
-        self._passes_by_hand = 0
+        #: The ids of the optimizers that are not watched until their next step.
+        self._resting: set[int] = set()
+        #: By id, the schedule's count of steps at each one's latest step.
+        self._stepped_at: dict[int, int] = {}
+        self._detailed_at = 0
+
+    def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
+        schedule = self.run.schedule
+        if schedule.is_detailed:
+            self._detailed_at = schedule.steps
+        elif len(self._resting) >= len(self.run.optimizer_references):
+            return
+        if accumulates and not is_in_step():
+            self._looks = self._look()
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        key = id(optimizer)
+        if self.run.schedule.is_detailed or self._detailed_at > self._stepped_at.get(key, 0):
+            self._resting.discard(key)
+        elif any(reference() is optimizer for reference in self.run.optimizer_references):
+            self._resting.add(key)
+        if len(self._stepped_at) > _MOST_OPTIMIZERS:
+            self._stepped_at.clear()
+        self._stepped_at[key] = self.run.schedule.steps
 
     @unobserved
-    def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
-        optimizers = self.run.optimizers if accumulates and not is_in_step() else []
-        self._looks = [look for optimizer in optimizers if (look := _look_at(optimizer)) is not None]
-        if accumulates and not self.run.optimizers and self._passes_by_hand < _PASSES_BY_HAND:
-            self._passes_by_hand += 1
-            self._looks = self._look_without_optimizer()
+    def _look(self) -> list[_Look]:
+        optimizers = self.run.optimizers
+        if not optimizers and self.run.schedule.step_of_run <= FIRST_STEPS:
+            return self._look_without_optimizer()
+        looks = (_look_at(optimizer) for optimizer in optimizers if id(optimizer) not in self._resting)
+        return [look for look in looks if look is not None]
 
     def _look_without_optimizer(self) -> list[_Look]:
-        """The step may update the weights by hand."""
+        """The step may update the weights by hand. This walks the models, so it is done only in the first steps."""
         trainable = [slot for slot in self.run.models.slots().values() if slot.tensor.requires_grad]
         return [
             _look(Site("grad_buffers", {"model": slot.model, "parameter": slot.name}), [slot.tensor])
             for slot in trainable[-1:]
         ]
 
-    @unobserved
     def after_backward(self) -> None:
+        if self._looks:
+            self._write()
+
+    @unobserved
+    def _write(self) -> None:
         looks, self._looks = self._looks, []
         for site, parameters, marks, had_gradients in looks:
             cells: list[object] = []

@@ -200,9 +200,9 @@ def _begin(step: _Step, optimizer: Optimizer, has_closure: bool) -> None:
     if run is not None and run.watch is not None:
         run.watch.add_optimizer(optimizer)
     norm_before_clip = _write_step(optimizer, skipped=attributes(optimizer).get("found_inf", False))
-    if scope.is_due(Channel.UPDATES):
+    if scope.samples(Channel.UPDATES):
         step.weights = gradients.copy_weights(optimizer)
-    if scope.is_due(Channel.GRADS):
+    if scope.samples(Channel.GRADS):
         step.awaits_gradients = has_closure
         if not has_closure:
             _write_gradients(gradients.measure_gradients(optimizer), norm_before_clip)
@@ -278,7 +278,7 @@ def _unless_overflowed(note: Callable[[float], None], norm: float) -> None:
 def note_replayed(optimizer: Optimizer) -> None:
     """A step inside a CUDA graph fires no hook, but its gradients are still there afterwards."""
     _write_step(optimizer, skipped=False)
-    if local.lane.scope.is_due(Channel.GRADS):
+    if local.lane.scope.samples(Channel.GRADS):
         _write_gradients(gradients.measure_gradients(optimizer))
 
 

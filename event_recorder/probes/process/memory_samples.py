@@ -2,17 +2,16 @@
 
 import mmap
 import sys
-from dataclasses import dataclass
 
 import torch
 
-from event_recorder.identity import ByIdentity
 from event_recorder.interrupts import tolerating
 from event_recorder.introspect.torch.devices import memory_of
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_numbers
+from event_recorder.runtime.schedule import is_milestone, is_watched
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
 from event_recorder.stats.numbers import Numbers
@@ -20,8 +19,6 @@ from event_recorder.stats.numbers import Numbers
 if sys.platform != "win32":
     import resource
 
-#: The gap to the next sample is this part of the count so far.
-_SPACING = 16
 _SITES = {moment: Site("memory_samples", {"moment": moment}) for moment in ("step", "epoch")}
 
 
@@ -29,45 +26,27 @@ def install(patches: Patches) -> None:
     register(patches, MemorySamples)
 
 
-@dataclass
-class _Counter:
-    count: int = 0
-    due_at: int = 1
-
-    def is_due(self) -> bool:
-        self.count += 1
-        if self.count < self.due_at:
-            return False
-        self.due_at = self.count + 1 + self.count // _SPACING
-        return True
-
-
-#: Of steps and of epochs, over all runs of an engine.
-_counters: ByIdentity[tuple[_Counter, _Counter]] = ByIdentity()
-
-
 class MemorySamples(Probe):
     channel = Channel.OUTPUT
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._steps, self._epochs = _counters.get(run.engine) or _counters.put(run.engine, (_Counter(), _Counter()))
         self._samples = 0
         self._devices: list[torch.device] = []
 
     def before_step(self, batch: object) -> None:
-        if self._steps.is_due():
+        if is_watched(self.run.schedule.steps):
             self._write("step")
 
     def epoch_ended(self) -> None:
-        if self._epochs.is_due():
+        if is_watched(self.run.schedule.epochs):
             self._write("epoch")
 
     def _write(self, moment: str) -> None:
         if self.run.outermost is not None:
             return
         self._samples += 1
-        if self._samples.bit_count() == 1:  # it walks the models, which seldom move
+        if is_milestone(self._samples):  # it walks the models, which seldom move
             self._devices = self.run.models.accelerators()
         on_devices = memory_of(self._devices)
         numbers = Numbers(1, 2)

@@ -140,12 +140,21 @@ def _minibatch_trainings(run: Evidence, min_batches: int) -> Iterator[tuple[Engi
 
 
 def _identical_epochs(run: Evidence, min_batches: int) -> Iterator[tuple[EngineRun, int, int, Row | None]]:
-    """The runs whose epochs are all alike: with their number, their batches, and the first row of the second."""
+    """The runs whose epochs are all alike: with their number, their batches, and the first row of the second.
+
+    Batches are compared by their place in the epoch, as not every step's is recorded.
+    """
     for training, batches in _minibatch_trainings(run, min_batches):
-        starts = np.flatnonzero(np.diff(batches.epoch)) + 1
-        first, *others = np.split(batches.signature, starts)
-        if others and len(set(first)) > 1 and all(np.array_equal(epoch, first[: len(epoch)]) for epoch in others):
-            yield training, len(others) + 1, len(first), run.row_at("tensors", batches.seq[starts[0]])
+        steps = run.totals("steps", ["epoch"], training.where, first=("iteration", "min"), count=("seq", "count"))
+        epochs = {row.epoch: row for row in steps}
+        by_place: dict[int, dict[int, float]] = {}
+        for epoch, iteration, signature in zip(batches.epoch, batches.iteration, batches.signature, strict=True):
+            by_place.setdefault(epoch, {})[iteration - epochs[epoch].first] = signature
+        first, *others = by_place.values()
+        pairs = [(first[place], signature) for epoch in others for place, signature in epoch.items() if place in first]
+        if pairs and len(set(first.values())) > 1 and all(one == other for one, other in pairs):
+            second = run.row_at("tensors", batches.seq[len(first)])
+            yield training, len(epochs), epochs[batches.epoch[0]].count, second
 
 
 _REPEAT_NEEDS = Channel.DATA | Channel.OPTIM
@@ -161,8 +170,11 @@ def batch_equals_the_one_before(run: Evidence, *, min_batches: int = 8, share: f
     the whole of an iterable data set give one half."""
     for training, batches in _minibatch_trainings(run, min_batches):
         again = np.diff(batches.signature) == 0
-        total, different = len(batches.seq), len(np.unique(batches.signature))
-        if again.sum() >= share * total:
+        total = 1 + np.count_nonzero(
+            (np.diff(batches.iteration) == 1) | again
+        )  # the recorded ones that have a neighbour
+        different = len(np.unique(batches.signature))
+        if again.sum() >= share * max(total, min_batches):
             yield Finding.error(
                 training.engine,
                 f"{again.sum()} of {training.engine}'s {total} batches equal the one before; only {different} are "
@@ -200,8 +212,6 @@ def shuffled_epochs_are_identical(run: Evidence, *, min_batches: int = 8) -> Ite
 @rule("repeated-batches", needs=_REPEAT_NEEDS, hint=_ITERATOR_HINT)
 def epochs_never_reach_the_rest(run: Evidence, *, min_batches: int = 8) -> Iterator[Finding]:
     """All epochs have the same batches, at least `min_batches` in all, though the data holds more."""
-    if run.manifest.settings.get("every") != 1:
-        return
     for training, epochs, length, second in _identical_epochs(run, min_batches):
         loads = _loads(run, training)
         longest = max(row.epoch_length or length for row in (training.start, training.end) if row) if loads else 0
