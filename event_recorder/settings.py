@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from event_recorder.errors import SettingError, warn
 from event_recorder.schema import Channel, channel_names
@@ -20,6 +20,8 @@ MAX_TAGS, MAX_TAG_LENGTH = 100, 500
 
 #: `event-recorder run` sets this variable to a random word, by which it finds the runs of its own program.
 STARTED_BY = "IGNITE_DEV_DEBUG_STARTED_BY"
+#: `event-recorder replay` sets this one to the file that holds its plan.
+REPLAY = "IGNITE_DEV_DEBUG_REPLAY"
 
 TagValue = str | int | float | bool
 
@@ -57,7 +59,7 @@ class Settings:
     printing: Printing | None = None
     print_only: Handlers | None = None
     print_state: tuple[str, ...] = ()
-    save: Ranges | Literal["nonfinite", "error"] | None = None
+    save: Ranges | str | None = None
     anomaly: Ranges | None = None
     profile: Ranges | None = None
     fake_data: bool = False
@@ -68,6 +70,7 @@ class Settings:
     stacktrace: bool = False
     strict: bool = False
     started_by: str | None = None
+    replay: Path | None = None
 
     @property
     def folder_of_runs(self) -> Path:
@@ -80,6 +83,7 @@ class Settings:
         """The settings that a reader needs to know of, as JSON values."""
         chosen = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         texts = {name: str(value) for name, value in chosen.items() if isinstance(value, Ranges | Handlers)}
+        texts |= {"save": self.save} if type(self.save) is str else {}
         plain = {"every": self.every.number, "max_size": self.max_size, "fake_data": self.fake_data}
         launcher = {"started_by": self.started_by} if self.started_by else {}
         return {"channels": list(channel_names(self.level)), **plain, **texts, **launcher}
@@ -203,15 +207,16 @@ def _parse_printing(text: str) -> Printing:
     return Printing(trace, fold, every)
 
 
-def _parse_save(text: str) -> Ranges | Literal["nonfinite", "error"]:
-    if text.strip().lower().replace("-", "") == "nonfinite":
-        return "nonfinite"
-    if text.strip().lower() == "error":
-        return "error"
+def _parse_save(text: str) -> Ranges | str:
+    word = text.strip().lower().replace("-", "")
+    if word in ("incidents", "incident"):
+        return "incidents"
+    if word in ("nonfinite", "error"):
+        return word
     try:
         return Ranges.parse(text)
     except SettingError as error:
-        raise SettingError(f"{error}, nor the word nonfinite or error") from None
+        raise SettingError(f"{error}, nor the word incidents, nonfinite or error") from None
 
 
 #: Each variable, the field of `Settings` that it sets, and its parser.
@@ -249,7 +254,8 @@ def from_variables(variables: Mapping[str, str]) -> Settings:
                 values[setting] = parse(text)
             except SettingError as error:
                 warn(f"{variable}: {error}; using the default")
-    return Settings(**values, started_by=variables.get(STARTED_BY))
+    replay = Path(variables[REPLAY]) if REPLAY in variables else None
+    return Settings(**values, started_by=variables.get(STARTED_BY), replay=replay)
 
 
 @cache

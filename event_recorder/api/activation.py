@@ -19,7 +19,7 @@ from event_recorder.trace import Renderer
 def begin(session: Session) -> None:
     active.begin(session)
     assert active.patches is not None
-    active.patches.when_imported("ignite", partial(_add_aids, session))
+    active.patches.when_imported("ignite", partial(_add_aids, session, active.patches))
 
 
 def start_from_environment() -> None:
@@ -37,11 +37,11 @@ def start_from_environment() -> None:
     begin(session)
 
 
-def _add_aids(session: Session) -> None:
+def _add_aids(session: Session, patches: Patches) -> None:
     from event_recorder.live.aids import observers_for
     from event_recorder.probes import hooks
 
-    hooks.observe(session, observers_for(session))
+    hooks.observe(session, observers_for(session, patches))
 
 
 def _install(patches: Patches) -> None:

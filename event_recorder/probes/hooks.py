@@ -127,9 +127,9 @@ _observers: ByIdentity[Sequence[Observer]] = ByIdentity()
 _CLOSING = ("after_", "step_failed", "epoch_ended", "run_completed", "run_ended")
 
 
-def register(patches: Patches, probe: type[Probe]) -> None:
+def register(patches: Patches, probe: type[Probe], *, first: bool = False) -> None:
     patches.on_undo(_probes.remove, probe)
-    _probes.append(probe)
+    _probes.insert(0 if first else len(_probes), probe)
 
 
 def observe(session: Session, observers: Sequence[Observer]) -> None:

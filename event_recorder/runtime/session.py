@@ -67,6 +67,10 @@ class Session:
     def rank(self) -> int:
         return 0 if self._writer is None else self._writer.manifest.global_rank
 
+    @property
+    def process(self) -> str:
+        return "" if self._writer is None else self._writer.manifest.process
+
     def folder_for(self, purpose: str) -> Path:
         """A folder in the run for files other than tables. Later attempts and other ranks get one of their own."""
         assert self._writer is not None
@@ -96,6 +100,7 @@ class Session:
             manifest = joining.describe_process(self.settings, self._family, self._block)
             with joining.join(self.settings.folder_of_runs, self.settings.run, manifest) as (folder, is_first):
                 self.path, self._announces = folder.path, is_first and self._whole_launch
+                self._announces &= self.settings.replay is None
                 self._writer = Writer(folder, manifest, stream.declarations, self.settings.max_size)
         except Exception as error:
             self._announces = self._announces and self._writer is not None

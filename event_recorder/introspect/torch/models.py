@@ -37,7 +37,7 @@ class Models:
 
     def __init__(self, step: object = None, engine: Engine | None = None) -> None:
         self._models: list[tuple[str, weakref.ref[nn.Module]]] = []
-        found = [] if engine is None else list(_reachable(step, engine))
+        found = [] if engine is None else list(reachable(step, engine, (nn.Module, Optimizer)))
         self.optimizers = [weakref.ref(thing) for _, thing in found if is_a(thing, Optimizer)]
         self._add([(name, thing) for name, thing in found if is_a(thing, nn.Module)])
 
@@ -88,12 +88,16 @@ class Models:
         inner = {id(child) for module in modules for child in attributes(module).get("_modules", {}).values()}
         self._add_holders([module for module in modules if id(module) not in inner], missing)
 
+    def add(self, models: list[nn.Module]) -> None:
+        """Add models that no variable leads to, under the names of their classes."""
+        self._add([(type(unwrapped(model)).__name__, model) for model in models])
+
     def _add_holders(self, models: list[nn.Module], missing: set[int]) -> None:
         holders = [(model, missing.intersection(map(id, parameters_in(model)))) for model in models]
         for model, held in sorted(holders, key=lambda pair: -len(pair[1])):
             if held & missing:
                 missing = missing - held
-                self._add([(type(unwrapped(model)).__name__, model)])
+                self.add([model])
 
 
 def instances(*bases: type) -> list[Any]:
@@ -105,8 +109,8 @@ def instances(*bases: type) -> list[Any]:
     return found
 
 
-def _reachable(step: object, engine: Engine) -> Iterator[tuple[str, Any]]:
-    """The modules and optimizers nearest to a step function, each with the variable that holds it."""
+def reachable(step: object, engine: Engine, kinds: tuple[type, ...]) -> Iterator[tuple[str, Any]]:
+    """The instances of these classes that are nearest to a step function, each with the variable that holds it."""
     pending = deque([("model", step, 0), *((name, value, 1) for name, value in _added_to(engine))])
     pending += [
         (name, value, 2)
@@ -121,7 +125,7 @@ def _reachable(step: object, engine: Engine) -> Iterator[tuple[str, Any]]:
         if id(thing) in seen:
             continue
         seen.add(id(thing))
-        if is_one_of(thing, nn.Module, Optimizer):
+        if is_one_of(thing, *kinds):
             yield name, thing
         elif depth < _MAX_DEPTH:
             pending += [(key, value, depth + 1) for key, value in _neighbours(name, thing)]

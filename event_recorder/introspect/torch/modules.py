@@ -102,6 +102,11 @@ def parameters_in(model: nn.Module) -> list[torch.Tensor]:
     return list(found.values())
 
 
+def buffers_of(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for prefix, module, _ in parts_of(model, unregistered=True):
+        yield from ((_joined(prefix, name), tensor) for name, tensor in _registry(module, "_buffers"))
+
+
 def slots_of(model_name: str, model: nn.Module) -> Iterator[Slot]:
     for prefix, module, registered in parts_of(model, unregistered=True):
         training = is_training(module)
