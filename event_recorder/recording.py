@@ -18,7 +18,7 @@ from event_recorder.reports import overview
 from event_recorder.reports.display import Page, PlainText
 from event_recorder.reports.html import render_report
 from event_recorder.reports.trace import chosen_handlers, trace
-from event_recorder.schema import TABLES
+from event_recorder.schema import STORED, TABLES
 from event_recorder.settings import TagValue, environment
 from event_recorder.storage.manifest import Manifest
 from event_recorder.storage.read.processes import Process
@@ -91,7 +91,7 @@ class Recording:
         return self.reader.pinned()
 
     def __getattr__(self, name: str) -> pd.DataFrame:
-        if name in TABLES:
+        if name in STORED:
             return self.table(name)
         raise AttributeError(f"a Recording has no attribute or table {name!r}")
 

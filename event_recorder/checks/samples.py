@@ -24,9 +24,6 @@ def indices_of_step(run: Evidence, at: Row) -> str:
     return f" {subject} holds these indices of the loader's data set: {shown}."
 
 
-indices_of_error = indices_of_step
-
-
 def indices_of_nonfinite(run: Evidence, leaf: Row) -> str:
     """Likewise for a row of `tensors`: just the samples that are not finite, if their places are certain."""
     batch = _batch_at(run, leaf)

@@ -216,7 +216,7 @@ class _Comparison:
         return any(_is_used(side, generator) for side in (self.a, self.b))
 
     def _may_be_an_imports(self, generator: Row) -> bool:
-        """It is unseeded and stands still while the engines run. Importing scikit-learn is enough to draw from one."""
+        """It stands still while the engines run. Importing scikit-learn is enough to draw from one."""
         name = generator["subject"]
         states = {ours["fingerprint"] for ours, _ in self._pairs if (ours["kind"], ours["subject"]) == ("rng", name)}
         return name != "torch" and len(states) == 1 and self._seeds(name) == [None, None]
@@ -235,7 +235,8 @@ class _Comparison:
         if row["root_iteration"] and not self._was_equal_earlier(row):
             return f"{what}: the run that was resumed there did not restore it"
         if before is None and after is None and not row["root_iteration"]:
-            return f"{what}: it is not seeded"
+            # Only torch tells its seed.
+            return f"{what}: it is not seeded" if name == "torch" else f"{what}: it has another seed, or none"
         if before != after:
             return f"{what}: seed {before or 'none'} -> {after or 'none'}"
         return f"{what}: something has drawn from it or seeded it in one run only"

@@ -60,14 +60,16 @@ def _content_of(value: Any, inner: Any) -> tuple[str, Any]:
         array = base_array(value)
         if array.dtype.kind in "biufc" and hasattr(torch, array.dtype.name):
             return "array", torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="K", copy=True))
-        return "objects", inner(array.tolist())
+        widest = {"f": float, "c": complex}.get(array.dtype.kind, array.dtype)  # Python has no long double either
+        return "objects", inner(array.astype(widest).tolist())
     if is_a(value, enum.Enum):
         return "enum", inner(field(value, "_value_"))
     if is_a(value, dict):
         return "dict", [(inner(key), inner(item)) for key, item in dict.items(value)]
-    for container in (list, tuple):
-        if is_a(value, container):
-            return container.__name__, [inner(item) for item in container.__iter__(value)]  # type: ignore[attr-defined]
+    if is_a(value, list):
+        return "list", [inner(item) for item in list.__iter__(value)]
+    if is_a(value, tuple):
+        return "tuple", [inner(item) for item in tuple.__iter__(value)]
     if is_one_of(value, str, PurePath):
         return "text", str.__str__(value) if is_a(value, str) else PurePath.__str__(value)
     if type(value) is bytes:

@@ -154,7 +154,7 @@ def _state_of(thing: Any) -> object:
 
 
 def _set_state(thing: Any, state: Any) -> None:
-    if not (is_a(state, torch.Tensor) or state):
+    if state is None or (type(state) is dict and not state):
         return
     if is_a(thing, np.random.Generator):
         thing.bit_generator.state = state

@@ -6,6 +6,7 @@ from event_recorder.schema import (
     context,
     engine,
     layers,
+    retired,
     samples,
     symptoms,
     training,
@@ -32,6 +33,7 @@ __all__ = [
     "FETCH_EVENTS",
     "FORMAT_VERSION",
     "ITERATION_EVENTS",
+    "STORED",
     "TABLES",
     "Channel",
     "Column",
@@ -44,7 +46,7 @@ __all__ = [
     "single_channels",
 ]
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _TABLES: tuple[Table, ...] = (
     *engine.TABLES,
@@ -57,3 +59,5 @@ _TABLES: tuple[Table, ...] = (
     *context.TABLES,
 )
 TABLES = {table.name: table for table in _TABLES}
+#: All that a recording of this or an earlier release may hold.
+STORED = TABLES | {table.name: table for table in retired.TABLES}

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from event_recorder.interrupts import tolerating
-from event_recorder.schema import TABLES
+from event_recorder.schema import STORED, TABLES
 from event_recorder.storage.files import make_folder, names_in, patiently, remove, write_whole
 from event_recorder.storage.folder import RunFolder
 from event_recorder.storage.journal.arrays import arrow_schema
@@ -123,8 +123,8 @@ class _ParquetWriter(pq.ParquetWriter):  # type: ignore[misc]
 
 def encode(table: str, rows: pa.Table | None, offset: int = len(_MAGIC)) -> list[bytes]:
     """The rows as one row group and a footer, as they must be to lie at `offset` in a file."""
-    columns = TABLES[table].columns
-    rows = pa.Table.from_batches([], arrow_schema(TABLES[table])) if rows is None else rows
+    columns = STORED[table].columns
+    rows = pa.Table.from_batches([], arrow_schema(STORED[table])) if rows is None else rows
     schema = pa.schema([field.with_nullable(field.name not in _NEVER_NULL) for field in rows.schema])
     pieces: list[bytes] = []
     sink = pa.PythonFile(SimpleNamespace(write=pieces.append, closed=False, close=tuple), "w")
@@ -199,6 +199,6 @@ def remove_copies(folder: RunFolder, process: str) -> None:
     marker = folder.copy_marker(process)
     with tolerating(FileNotFoundError):
         marker.stat()
-        removed = [remove(folder.copy(table, process)) for table in TABLES]
+        removed = [remove(folder.copy(table, process)) for table in STORED]
         if all(removed):
             remove(marker)

@@ -65,7 +65,7 @@ class Writer:
         #: Records that are waiting for room.
         self._backlog: deque[bytes] = deque()
         self._iteration = 0
-        self._closed = self._gave_up = False
+        self._closed = self._gave_up = self.ended_empty = False
 
         make_folder(folder.journal_folder)
         # Held while the process lives. Its bytes are room for a last note, on a disk that has none left.
@@ -243,6 +243,7 @@ class Writer:
         self.manifest.position = {} if position is None else asdict(position)
         self._convert(self._journals[-1], last=True)
         self._archive.close()
+        self.ended_empty = not self._archive.has_rows
 
     def _release(self) -> None:
         self._lock.close()

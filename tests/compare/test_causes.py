@@ -69,7 +69,7 @@ def test_a_generator_counts_only_if_it_is_used():
         random.seed()
         train(noise=np.random.rand)
 
-    assert causes(unseeded, unseeded) == [("rng", "NumPy's RNG differs from the start: it is not seeded")]
+    assert causes(unseeded, unseeded) == [("rng", "NumPy's RNG differs from the start: it has another seed, or none")]
 
 
 def test_a_draw_before_the_run_is_a_cause_only_for_want_of_a_better():
@@ -81,12 +81,13 @@ def test_a_draw_before_the_run_is_a_cause_only_for_want_of_a_better():
     assert causes(after_a_draw, lambda: after_a_draw(lr=0.02)) == [("optimizer", "AdamW lr 0.01 -> 0.02")]
 
 
-def test_seeds_are_named():
+def test_a_seed_that_cannot_be_read_is_not_called_missing():
     def seeded(seed):
         random.seed(seed)
         train(noise=random.random)
 
-    assert causes(lambda: seeded(1), lambda: seeded(2)) == [("rng", "Python's RNG differs from the start: seed 1 -> 2")]
+    expected = "Python's RNG differs from the start: it has another seed, or none"
+    assert causes(lambda: seeded(1), lambda: seeded(2)) == [("rng", expected)]
 
 
 def test_weights_loaded_in_one_run():

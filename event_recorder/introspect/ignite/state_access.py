@@ -5,6 +5,7 @@ The source is walked once, through every branch that can be taken, with the real
 
 import argparse
 import ast
+import builtins
 import enum
 import functools
 import inspect
@@ -158,7 +159,7 @@ class _Walk:
         names |= zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
         names |= {**(function.__kwdefaults__ or {}), **dict(zip(positional, args, strict=False)), **kwargs}
         self.use(*args[len(positional) :])
-        scope = ChainMap(names, function.__globals__, function.__builtins__)
+        scope = ChainMap(names, function.__globals__, vars(builtins))
         self._stack.append(code)
         self._calls += 1
         for statement in node.body if isinstance(node.body, list) else [node.body]:

@@ -5,6 +5,7 @@ remembers the answers that Ignite and torch's samplers got.
 """
 
 import ast
+import builtins
 import math
 import operator
 import types
@@ -78,7 +79,7 @@ def _worked_out(data: object, method: object, depth: int) -> int:
         match function.body:
             case [ast.Return(ast.expr() as value)] | [ast.Expr(ast.Constant()), ast.Return(ast.expr() as value)]:
                 own = {method.__code__.co_varnames[0]: data}
-                return _number(_evaluate(value, {**method.__builtins__, **method.__globals__, **own}, depth))
+                return _number(_evaluate(value, {**vars(builtins), **method.__globals__, **own}, depth))
     raise _Unknown
 
 

@@ -19,7 +19,7 @@ def is_compiling() -> bool:
         return False
     import torch
 
-    if hasattr(torch.compiler, "is_compiling"):  # from torch 2.3
+    if "is_compiling" in torch.compiler.__all__:  # from torch 2.3. In 2.2, `hasattr` would split the graph
         return torch.compiler.is_compiling()
     return bool(torch._utils.is_compiling())
 

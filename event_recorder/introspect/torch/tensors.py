@@ -113,6 +113,8 @@ def plain(tensor: "Tensor") -> "Tensor | None":
             return None
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn or on_lazy_device(tensor):
         return None
+    if tensor._is_zerotensor():  # autograd's zeros, which have no memory
+        tensor = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
     if is_wrapper(tensor) or name_of_dtype(tensor.dtype) not in NUMERIC_DTYPES:
         return None
     if tensor.is_neg() and name_of_dtype(tensor.dtype) not in _NEGATABLE:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from event_recorder.schema import TABLES, Table
+from event_recorder.schema import STORED, Table
 from event_recorder.storage.journal import records
 from event_recorder.storage.journal.arrays import Values
 from event_recorder.storage.journal.decode import NONE, Journal
@@ -20,7 +20,7 @@ def tables_of(journal: Journal, *, last: bool) -> dict[str, pa.Table]:
     if not last:
         left_out |= journal.unfinished
     numbers = np.where(left_out, np.int8(NONE), journal.table)
-    found = [(table, np.flatnonzero(numbers == number)) for number, table in enumerate(TABLES.values())]
+    found = [(table, np.flatnonzero(numbers == number)) for number, table in enumerate(STORED.values())]
     return {table.name: _build(journal, table, at) for table, at in found if len(at)}
 
 
@@ -94,7 +94,7 @@ def _measured(journal: Journal, table: Table, at: Ints, counts: Ints) -> dict[st
     if not present.all():
         matrix, known = np.full((int(counts.sum()), len(names)), records.NULL), matrix
         matrix[np.repeat(present, counts)] = known
-    kinds = {column.name: column.kind for column in table.measured}
+    kinds = {column.name: column.kind for column in table.columns}
     return {name: _nullable(matrix[:, i], kinds[name]) for i, name in enumerate(names) if name in kinds}
 
 

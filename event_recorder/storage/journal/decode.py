@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from event_recorder.schema import TABLES
+from event_recorder.schema import STORED
 from event_recorder.storage.journal import records
 from event_recorder.storage.journal.records import CLOSE, CONTEXT, COUNTERS, FILL, OPEN, PENDING, POINT, ROW, ROWS, TICK
 from event_recorder.storage.journal.scan import DamagedJournal, Ints, Scan
 
 NONE = -1
-_TABLE_NUMBERS = {name: number for number, name in enumerate(TABLES)}
+_TABLE_NUMBERS = {name: number for number, name in enumerate(STORED)}
 _ITERATION, _ROOT_ITERATION = COUNTERS.index("iteration"), COUNTERS.index("root_iteration")
 
 

@@ -12,7 +12,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from event_recorder.errors import SettingError
-from event_recorder.schema import TABLES
+from event_recorder.schema import STORED, TABLES
 from event_recorder.storage.journal.arrays import arrow_schema
 from event_recorder.storage.read.derived import derivable, lacking, with_derived
 from event_recorder.storage.read.pieces import Piece, narrowed
@@ -29,11 +29,11 @@ _CODED = pa.dictionary(pa.int32(), pa.string())
 
 @cache
 def _schema(name: str) -> pa.Schema:
-    return arrow_schema(TABLES[name])
+    return arrow_schema(STORED[name])
 
 
 def schema_of(name: str, columns: Sequence[str] | None = None) -> pa.Schema:
-    if name not in TABLES:
+    if name not in STORED:
         raise SettingError(f"there is no table {name!r}. {nearest(name, TABLES)}")
     schema = _schema(name)
     for column in columns or ():
@@ -49,7 +49,7 @@ class Query:
         self._name, self._plain_schema = name, schema_of(name, columns)
         self._schema = self._plain_schema
         self._coded = tuple(
-            column.name for column in TABLES[name].columns if column.name in coded and column.kind == "text"
+            column.name for column in STORED[name].columns if column.name in coded and column.kind == "text"
         )
         if self._coded:
             self._schema = pa.schema(f.with_type(_CODED) if f.name in self._coded else f for f in self._plain_schema)

@@ -48,6 +48,7 @@ class Archive:
         #: The last is being filled. Any before it are waiting to be finished.
         self._spans = [_Span(0, monotonic())]
         self._next_journal = 0
+        self.has_rows = False
         #: Files that are no longer needed, until they could be removed.
         self._obsolete: set[Path] = set()
         #: Under a size limit, by number: the sizes of the spans that stay for good, and the spans that may go.
@@ -62,6 +63,7 @@ class Archive:
                 if table not in span.parts:
                     span.parts[table] = OpenPart.new(self._folder, table, self._manifest.process, span.number)
                 span.parts[table].add(index, rows)
+                self.has_rows = True
             span.journals[index] = journal.header["size"], iterations
             self._next_journal = index + 1
         self._obsolete.add(self._folder.journal(self._manifest.process, index))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from event_recorder.schema import TABLES
+from event_recorder.schema import STORED
 from event_recorder.storage.files import make_folder, names_in, remove, scratch_name
 from event_recorder.storage.folder import Listing, RunFolder
 from event_recorder.storage.locks import exclusively
@@ -43,7 +43,7 @@ def compact(folder: RunFolder) -> Compaction:
             if process.state == "alive":
                 done.live_processes.append(name)
                 continue
-            if not process.journals and not any(before.open_parts(table, name) for table in TABLES):
+            if not process.journals and not any(before.open_parts(table, name) for table in STORED):
                 remove_copies(folder, name)
                 continue
             if process.may_be_writing():
@@ -56,7 +56,7 @@ def compact(folder: RunFolder) -> Compaction:
                 done.rows += sum(table.num_rows for table in journal.tables.values())
                 if journal.damage:
                     done.damaged.append(str(folder.journal(name, index)))
-        for table in TABLES:
+        for table in STORED:
             _remove_scratch(folder.path / table, f".{EMPTY_PART}.")
         write_empty_tables(folder)
     return done
@@ -66,7 +66,7 @@ def _convert(process: Process, listing: Listing) -> None:
     """Do what the writer would have done at its end."""
     folder, manifest, name = process.folder, process.manifest, process.manifest.process
     remove_copies(folder, name)
-    for table in TABLES:
+    for table in STORED:
         unused_number = 1 + max([manifest.dropped.get("last_part", -1), *listing.parts(table, name)])
         numbers = sorted(listing.open_parts(table, name)) or [unused_number]
         parts = [OpenPart.resumed(folder, table, name, number) for number in numbers]
@@ -78,6 +78,7 @@ def _convert(process: Process, listing: Listing) -> None:
             _require(part.finish() if part.rows else remove(part.path), part.path)
         _remove_scratch(folder.path / table, f".{name}-")
 
+    _remove_scratch(folder.path, f".{folder.manifest(name).name}.")
     _note_in_manifest(process)
     for index, journal in sorted(process.journals.items()):
         path = folder.journal(name, index)
@@ -105,7 +106,7 @@ def _copy(process: Process, listing: Listing) -> None:
     """Give each table one more file, with the unfinished rows. A writer that lives removes it with its next part."""
     folder, manifest, name = process.folder, process.manifest, process.manifest.process
     folder.copy_marker(name).touch()
-    for table in TABLES:
+    for table in STORED:
         pieces = _journal_rows(process, table)
         framed: dict[int, FramedRowGroup] = {}
         for number, path in listing.open_parts(table, name).items():
@@ -122,7 +123,7 @@ def _copy(process: Process, listing: Listing) -> None:
 
     # A part that was finished in the meantime holds the same rows, and its writer may have looked for copies too early.
     now = Listing(folder, name)
-    if any(now.parts(table, name) != listing.parts(table, name) for table in TABLES):
+    if any(now.parts(table, name) != listing.parts(table, name) for table in STORED):
         folder.copy_marker(name).touch()
         remove_copies(folder, name)
 

@@ -170,9 +170,8 @@ def batch_equals_the_one_before(run: Evidence, *, min_batches: int = 8, share: f
     the whole of an iterable data set give one half."""
     for training, batches in _minibatch_trainings(run, min_batches):
         again = np.diff(batches.signature) == 0
-        total = 1 + np.count_nonzero(
-            (np.diff(batches.iteration) == 1) | again
-        )  # the recorded ones that have a neighbour
+        is_neighbour = (np.diff(batches.iteration) == 1) | again
+        total = 1 + int(is_neighbour.sum())
         different = len(np.unique(batches.signature))
         if again.sum() >= share * max(total, min_batches):
             yield Finding.error(

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import Evidence
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.checks.samples import indices_of_error
+from event_recorder.checks.samples import indices_of_step
 from event_recorder.text import listing, plural, shorten
 from event_recorder.views.outcome import ended_with_unknown_exception, errors, is_from_collective, is_on_request
 from event_recorder.views.tables import Row
@@ -35,7 +35,7 @@ def _ended_by(run: Evidence, error: Row) -> Finding:
     what = f"{error.engine}'s run" if error.engine else "The program"
     return Finding.error(
         error.type,
-        f"{what} ended with {_describe(error).rstrip('.')}.{_failed_layer(run, error)}{indices_of_error(run, error)}",
+        f"{what} ended with {_describe(error).rstrip('.')}.{_failed_layer(run, error)}{indices_of_step(run, error)}",
         at=error,
         location=error.location,
         evidence={"type": error.type},
