@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from event_recorder.compare.aspects import Aspect, aspects, clock_readings
 from event_recorder.compare.causes import Cause, find_causes
 from event_recorder.compare.mismatch import Pair, first_mismatch
-from event_recorder.compare.pairing import by_rank, iteration_span, their_times
+from event_recorder.compare.pairing import by_rank, first_iteration, their_times
 from event_recorder.compare.tolerances import Tolerance
 from event_recorder.errors import SettingError
 from event_recorder.schema import BUILTIN_EVENTS, Row
@@ -185,7 +185,7 @@ class _Comparison:
         return replace(aspect, compared=replace(aspect.compared, labels=tuple(labels), numbers=tuple(known)))
 
     def _common_iterations(self) -> pc.Expression:
-        starts = [iteration_span(tables)[0] for tables in self._both]
+        starts = [first_iteration(tables) for tables in self._both]
         if starts[0] == starts[1]:
             return pc.scalar(True)
         self._notes.append(f"A begins at iteration {starts[0]} and B at {starts[1]}; compared from {max(starts)}")
@@ -269,7 +269,7 @@ def _describe(aspect: Aspect, rows: Pair) -> dict[str, Any]:
 
     def text(side: Row | None) -> str:
         if side is None:
-            return "nothing more"
+            return "nothing: this run has no more of them"
         return ", ".join(f"{'value' if name.startswith('after_') else name} {side[name]}" for name in columns)
 
     subject = f"{aspect.what}.{row['path']}".rstrip(".") if aspect.table.name == "tensors" else row[labels[0]]

@@ -9,7 +9,7 @@ import numpy as np
 from event_recorder.views.curves import Curve
 from event_recorder.views.losses import loss
 from event_recorder.views.optimizers import is_rate_search
-from event_recorder.views.runs import EngineRun, engine_runs, trainings
+from event_recorder.views.runs import EngineRun, engine_runs, main_runs, trainings
 from event_recorder.views.series import Series, metric_series
 from event_recorder.views.tables import AnyTables, Tables, grouped, view
 from event_recorder.views.times import Call, Times, call_times
@@ -47,17 +47,15 @@ def our_names(ours: Tables, theirs: Tables) -> dict[str, str]:
     return renamed(names_that_ran(ours), names_that_ran(theirs))
 
 
+def first_iteration(tables: Tables) -> int:
+    """Where the training begins, which for a resumed one is not at 1."""
+    return next((run.outermost.first_iteration for run in main_runs(tables)), 1)
+
+
 @view
-def iteration_span(tables: Tables) -> tuple[int, int]:
-    """The first iteration of the first outermost run, and the highest of any."""
-    outermost = [run for run in engine_runs(tables) if run.steps and not run.nested]
-    if not outermost:
-        return 1, 0
-    return outermost[0].first_iteration, max(run.last_iteration for run in outermost)
-
-
 def last_iteration(tables: Tables) -> int:
-    return iteration_span(tables)[1]
+    """The highest of any outermost run."""
+    return max((run.outermost.last_iteration for run in engine_runs(tables)), default=0)
 
 
 def their_times(ours: Tables, theirs: Tables) -> dict[Call, Times]:

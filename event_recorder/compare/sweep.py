@@ -1,6 +1,5 @@
 """What each of many recordings came to, and what sets it apart. It reads little, since a sweep may have hundreds."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -85,12 +84,21 @@ def _read(name: str, processes: list[Tables]) -> Entry:
 
 
 def metric_labels(entries: Sequence[Entry]) -> dict[tuple[Source, str], str]:
-    """A metric goes by its name. Only where that is taken does its source stand in front: `evaluator.val.accuracy`."""
+    """A metric goes by its name. Where that is taken, its data or its engine or both stand in front: `val.accuracy`."""
     metrics = all_keys(entry.metrics for entry in entries)
-    uses = Counter([*OWN_COLUMNS, *(name for _, name in metrics)])
-    return {
-        (source, name): ".".join([*filter(None, source), name]) if uses[name] > 1 else name for source, name in metrics
-    }
+    sources: dict[str, list[Source]] = {}
+    for source, name in metrics:
+        sources.setdefault(name, []).append(source)
+    labels = {}
+    for source, name in metrics:
+        namesakes = sources[name]
+        if len(namesakes) == 1 and name not in OWN_COLUMNS:
+            labels[source, name] = name
+        elif all(other.data and other.owner == source.owner for other in namesakes):
+            labels[source, name] = f"{source.data}.{name}"
+        else:
+            labels[source, name] = ".".join(filter(None, [*source, name]))
+    return labels
 
 
 def differing_settings(entries: Sequence[Entry]) -> list[str]:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from event_recorder.views.curves import Curve, joined
-from event_recorder.views.optimizers import optimizer_classes, parameters
+from event_recorder.views.optimizers import parameters
 from event_recorder.views.runs import EngineRun, runs_by_key
 from event_recorder.views.tables import RUN, Row, Tables, view
 
@@ -31,9 +31,17 @@ def gradient_norms(tables: Tables) -> dict[tuple[int, EngineRun | None], Curve]:
     }
 
 
+@view
+def _norms_by_run(tables: Tables) -> dict[EngineRun | None, list[Curve]]:
+    found: dict[EngineRun | None, list[Curve]] = {}
+    for (_, run), curve in gradient_norms(tables).items():
+        found.setdefault(run, []).append(curve)
+    return found
+
+
 def gradient_norm(tables: Tables, run: EngineRun) -> Curve:
     """The total norm in each iteration, over all the optimizers that stepped in it."""
-    norms = joined(gradient_norms(tables).get((optimizer, run), Curve()) for optimizer in optimizer_classes(tables))
+    norms = joined(_norms_by_run(tables).get(run, []))
     squares = norms.with_values(norms.values**2).per_iteration()
     return squares.with_values(np.sqrt(squares.values))
 

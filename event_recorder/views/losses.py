@@ -104,7 +104,18 @@ def _backward_losses(tables: Tables, run: EngineRun) -> dict[str, Curve]:
     for name, lines in _passes_by_loss(tables, run).items():
         if curve := joined(passes.per_iteration("first" if searches else "mean") for passes in lines).per_iteration():
             found[name] = _undivided(tables, run, curve)
-    return found
+    return found if len(found) > 1 else {name: _completed(tables, run, curve) for name, curve in found.items()}
+
+
+def _completed(tables: Tables, run: EngineRun, curve: Curve) -> Curve:
+    """The output that equals the loss stands in for the passes that show no number, such as a CUDA graph's replays."""
+    if run.backward_calls <= len(curve):
+        return curve
+    unseen = np.setdiff1d(_backward_calls(tables)[run.key].iteration, curve.iteration)
+    if not len(unseen) or (path := _path_of(tables, run, curve)) is None:
+        return curve
+    output = _outputs(tables, run)[path]
+    return joined([curve, output[np.isin(output.iteration, unseen)]])
 
 
 def _passes_by_loss(tables: Tables, run: EngineRun) -> dict[str, list[Curve]]:
@@ -154,7 +165,7 @@ def _most_passes_per_update(tables: Tables, run: EngineRun) -> int:
 
 @view
 def _backward_calls(tables: Tables) -> dict[tuple[int, int], Row]:
-    return tables.groups("backward_calls", RUN, ["seq"], IN_ENGINE)
+    return tables.groups("backward_calls", RUN, ["seq", "iteration"], IN_ENGINE)
 
 
 # Outputs

@@ -175,7 +175,8 @@ def curves_by_run(
     found: dict[EngineRun, dict[Any, Curve]] = {}
     for key, rows in tables.groups(table, [*RUN, name], ["seq", "iteration", value], where).items():
         if run := runs_by_key(tables).get(key[:2]):
-            found.setdefault(run, {})[key[2]] = Curve(rows.seq, rows.iteration, getattr(rows, value))
+            iteration = np.nan_to_num(rows.iteration).astype(np.int64, copy=False)  # null if it was no plain number
+            found.setdefault(run, {})[key[2]] = Curve(rows.seq, iteration, getattr(rows, value))
     return found
 
 

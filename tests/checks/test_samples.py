@@ -32,7 +32,7 @@ def test_a_failed_fetch_is_told_from_the_step_before():
                 raise OSError("truncated file")
             return super().__getitem__(index)
 
-    with er.record() as recording, pytest.raises(OSError, match="truncated"):
+    with pytest.raises(OSError, match="truncated"), er.record() as recording:
         fit(DataLoader(Files(*blobs(40)), 4))
     (finding,) = recording.check().problems
     assert "being fetched holds these indices of the loader's data set: 8, 9, 10, 11." in finding.message
@@ -41,7 +41,7 @@ def test_a_failed_fetch_is_told_from_the_step_before():
 def test_an_error_in_a_handler_names_no_batch():
     trainer, _ = engines()
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: 1 / 0)
-    with er.record() as recording, pytest.raises(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError), er.record() as recording:
         trainer.run(shuffled(*blobs(96)))
     (finding,) = recording.check().problems
     assert "indices" not in finding.message

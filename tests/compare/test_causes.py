@@ -122,6 +122,18 @@ def test_a_whole_resume_has_no_difference():
     assert difference.causes == []
 
 
+def test_an_evaluation_before_the_training_does_not_hide_where_it_was_resumed():
+    def run(saved=None):
+        trainer, objects = build()
+        if saved:
+            Checkpoint.load_objects(objects, saved)
+        Engine(lambda engine, batch: None).run([0])
+        trainer.run(DATA, 6)
+
+    saved = {name: part.state_dict() for name, part in train(epochs=3).items()}
+    assert recorded(run).diff(recorded(run, saved)).identical
+
+
 def test_runs_that_leave_different_files_differ(tmp_path):
     def keeping(folder, files):
         def attach(objects):

@@ -71,6 +71,20 @@ def test_the_loss_of_l_bfgs_is_the_one_that_its_step_gives():
     assert named(run_steps(lambda: optimizer.step(closure).item(), 1)) == {"loss": 9}
 
 
+def test_passes_that_show_no_number_have_the_loss_that_the_step_returns():
+    weight = torch.ones(2, requires_grad=True)
+
+    def step(engine, size):
+        losses = weight * size
+        if engine.state.iteration <= 2:
+            losses.sum().backward()
+        else:
+            losses.backward(torch.ones(2))
+        return {"accuracy": 0.5, "total": losses.sum().item()}
+
+    assert rows(analysis.iterations(recorded(Engine(step).run, [4, 3, 2, 1])), "loss") == [8, 6, 4, 2]
+
+
 @needs_cpu_scaler
 def test_a_pass_whose_scale_is_not_known_is_left_out():
     weight = torch.ones(1, requires_grad=True)

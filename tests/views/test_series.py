@@ -32,7 +32,7 @@ def test_data_is_called_what_the_user_called_it():
         "evaluator on val_loader: score": [(0, 1), (12, 1), (24, 1)],
         "evaluator on train_loader: score": [(12, 9), (24, 9)],
     }
-    assert analysis.compare([recording], check=False)["evaluator.val_loader.score"].item() == 1
+    assert analysis.compare([recording], check=False)["val_loader.score"].item() == 1
 
 
 def test_namesakes_are_told_apart_by_their_keys_or_else_by_numbers():

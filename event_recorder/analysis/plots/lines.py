@@ -1,6 +1,7 @@
 """Losses, metrics and learning rates, of one recording or of several overlaid."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -63,11 +64,12 @@ def metric_names(overlay: Overlay) -> list[str]:
 
 def draw_panels(figure: "Figure", overlay: Overlay, names: list[str]) -> "Axes":
     shown = names[:_MOST_PANELS]
-    columns = 2 if len(shown) == 4 else min(len(shown), 3)
+    columns = min(len(shown), 2)
     rows = -(-len(shown) // columns)
     figure.set_size_inches(10, 2.6 * rows)
     for position, name in enumerate(shown, 1):
-        _draw(prepare(figure.add_subplot(rows, columns, position), name), _only(overlay, [name]), _NO_METRICS)
+        panel = {label: [_in_panel(series, name) for series in own] for label, own in _only(overlay, [name]).items()}
+        _draw(prepare(figure.add_subplot(rows, columns, position), name), panel, _NO_METRICS)
     if len({tuple(ax.get_legend_handles_labels()[1]) for ax in figure.axes}) == 1:  # one legend serves them all
         for ax in figure.axes:
             if ax is not figure.axes[:columns][-1]:
@@ -75,6 +77,11 @@ def draw_panels(figure: "Figure", overlay: Overlay, names: list[str]) -> "Axes":
     if left_out := len(names) - len(shown):
         figure.supxlabel(f"and {plural(left_out, 'more metric')}: choose with plot_metrics(names=...)", size="small")
     return figure.axes[0]
+
+
+def _in_panel(series: Series, title: str) -> Series:
+    """With a label that leaves out what the title says, as a panel has little room."""
+    return replace(series, name=series.name.removeprefix(title))
 
 
 def _only(overlay: Overlay, names: list[str]) -> Overlay:

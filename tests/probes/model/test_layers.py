@@ -158,7 +158,7 @@ def test_the_layer_that_raised_is_named_at_any_iteration():
     assert rows(recording.table("failed_layers"), "iteration", "model", "layer", "type", "inputs") == [
         (7, "model", "1", "Linear", "float32[2, 5]")
     ]
-    assert "in the layer model.1 (Linear), which was given float32[2, 5]" in recording.check().problems[0].message
+    assert "in the layer model.1 (Linear), which was given float32[2, 5]" in recording.check()[0].message
 
 
 @posix_only

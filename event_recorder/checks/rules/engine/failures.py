@@ -31,11 +31,15 @@ def _failed_layer(run: Evidence, error: Row) -> str:
     return f" It was raised in the layer {name} ({layer.type}), which was given {layer.inputs or 'no tensor'}."
 
 
+def _circumstances(run: Evidence, error: Row) -> str:
+    return _failed_layer(run, error) + indices_of_step(run, error)
+
+
 def _ended_by(run: Evidence, error: Row) -> Finding:
     what = f"{error.engine}'s run" if error.engine else "The program"
     return Finding.error(
         error.type,
-        f"{what} ended with {_describe(error).rstrip('.')}.{_failed_layer(run, error)}{indices_of_step(run, error)}",
+        f"{what} ended with {_describe(error).rstrip('.')}.{_circumstances(run, error)}",
         at=error,
         location=error.location,
         evidence={"type": error.type},
@@ -72,7 +76,7 @@ def run_is_interrupted_or_recovers(run: Evidence) -> Iterator[Finding]:
     for error in errors(run, "requested"):
         yield Finding.note(error.type, f"{error.type} stopped the run.", at=error, location=error.location)
     for error in errors(run, "caught"):
-        message = f"The script caught {_describe(error).rstrip('.')}, and went on."
+        message = f"The script caught {_describe(error).rstrip('.')}, and went on.{_circumstances(run, error)}"
         yield Finding.note(error.type, message, at=error, location=error.location)
 
 

@@ -276,3 +276,26 @@ def test_filtered_handlers_are_not_missing_from_a_shorter_or_a_longer_run():
 
     short, long = recorded(run, 2), recorded(run, 10)
     assert against(short, long).problems == against(long, short).problems == []
+
+
+def test_each_set_of_data_is_compared_with_its_own_values_also_when_another_is_added():
+    def evaluating(held_out, with_noise):
+        experiment = Experiment()
+        noise = [(x, 1 - y) for x, y in batches(7, 2, 128)]
+        seen = experiment.data
+
+        def validate():
+            for data in (noise, seen, held_out) if with_noise else (seen, held_out):
+                experiment.evaluator.run(data)
+
+        experiment.handlers = {validate: Events.EPOCH_COMPLETED}
+        return record(experiment)
+
+    def worse(run):
+        return [found.message for found in against(baseline, run) if found.rule == results.metric_is_worse.name]
+
+    held_out = batches(99, 2, 128)
+    baseline = evaluating(held_out, with_noise=False)
+    assert worse(evaluating(held_out, with_noise=True)) == []
+    (message,) = worse(evaluating([(x, 1 - y) for x, y in held_out], with_noise=False))
+    assert message.startswith("accuracy on held_out is 0.")
