@@ -60,7 +60,7 @@ def test_the_recipes_for_a_table_a_probe_and_a_check(script, tmp_path):
     table, probe, check = python_in("docs/architecture.md")
     package = Path(shutil.copytree(ROOT / "event_recorder", tmp_path / "event_recorder"))
     for file, old, new in (
-        ("schema/engine.py", "TABLES = (\n", f"TABLES = (\n{table},"),
+        ("schema/engine.py", "EVIDENCE = (\n", f"EVIDENCE = (\n{table},"),
         ("probes/__init__.py", "_MODULES = (\n", '_MODULES = (\n"seeds",'),
     ):
         (package / file).write_text((package / file).read_text().replace(old, new))

@@ -12,7 +12,7 @@ import pandas as pd
 from event_recorder.analysis.checkpoints import kept_checkpoints
 from event_recorder.checks import Findings, run_checks
 from event_recorder.reports.learning import learning, learning_rows
-from event_recorder.schema import TABLES
+from event_recorder.schema import MAIN_TABLES, TABLES
 from event_recorder.storage.reader import Reader
 from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten
 from event_recorder.trace.wording import handler_name, keep_end, number, parameter_labels, qualified
@@ -151,7 +151,8 @@ def brief(recording: Reader) -> Iterator[str]:
     processes = each_process(reader, keeps=False)
     yield printable(f"Recording {reader.folder.path}: {outcome(processes)}, {plural(len(processes), 'process')}")
     yield from (f"  {line}" for line in (*_engine_lines(_engines(main_process(processes))), *reader.gaps()))
-    yield "  Tables: " + ", ".join(f"{name} ({count:,})" for name in TABLES if (count := reader.row_count(name)))
+    counts = {name: reader.row_count(name) for name in MAIN_TABLES}
+    yield "  Main tables: " + ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
 
 
 def describe(summary: Summary, findings: Findings | None) -> Iterator[str]:

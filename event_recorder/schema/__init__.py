@@ -1,16 +1,6 @@
 """The tables of a recording, and the channels that switch them on."""
 
-from event_recorder.schema import (
-    checkpoints,
-    comparisons,
-    context,
-    engine,
-    layers,
-    retired,
-    samples,
-    symptoms,
-    training,
-)
+from event_recorder.schema import checkpoints, data, engine, metrics, model, optim, process, retired
 from event_recorder.schema.definitions import (
     BY_FUNCTION,
     COMMON,
@@ -30,9 +20,11 @@ __all__ = [
     "BY_FUNCTION",
     "COMMON",
     "ENGINE_KEYS",
+    "EVIDENCE_TABLES",
     "FETCH_EVENTS",
     "FORMAT_VERSION",
     "ITERATION_EVENTS",
+    "MAIN_TABLES",
     "STORED",
     "TABLES",
     "Channel",
@@ -48,16 +40,11 @@ __all__ = [
 
 FORMAT_VERSION = 2
 
-_TABLES: tuple[Table, ...] = (
-    *engine.TABLES,
-    *training.TABLES,
-    *comparisons.TABLES,
-    *symptoms.TABLES,
-    *layers.TABLES,
-    *samples.TABLES,
-    *checkpoints.TABLES,
-    *context.TABLES,
-)
-TABLES = {table.name: table for table in _TABLES}
+_SUBJECTS = (engine, data, metrics, optim, model, checkpoints, process)
+#: The tables to learn. They keep their names and columns from one release to the next.
+MAIN_TABLES: dict[str, Table] = {table.name: table for subject in _SUBJECTS for table in subject.MAIN}
+#: What rules and views work from. These are free to change.
+EVIDENCE_TABLES: dict[str, Table] = {table.name: table for subject in _SUBJECTS for table in subject.EVIDENCE}
+TABLES = MAIN_TABLES | EVIDENCE_TABLES
 #: All that a recording of this or an earlier release may hold.
 STORED = TABLES | {table.name: table for table in retired.TABLES}

@@ -1,14 +1,10 @@
-"""The tables of checkpoints, of the state that is loaded from them, and of metric objects."""
+"""The tables of what is saved and loaded."""
 
 from event_recorder.schema.definitions import Channel, Column, Compared, Table
 
 _FILE = Column("file", "text", "The file's name; null if it has none")
-_METRIC = (
-    Column("metric", "text", "The metric's class"),
-    Column("metric_id", "int", "Tells metric objects apart; the same wherever one is shared"),
-)
 
-TABLES = (
+MAIN = (
     Table(
         "checkpoints",
         Channel.EVENTS,
@@ -35,6 +31,9 @@ TABLES = (
         trace="checkpoint {action} {file}",
         compared=(Compared("checkpoint", ("file", "action", "keys", "weights"), order=8),),
     ),
+)
+
+EVIDENCE = (
     Table(
         "state_loads",
         Channel.EVENTS,
@@ -59,17 +58,32 @@ TABLES = (
         trace="load {role} state into {target}",
     ),
     Table(
-        "metric_objects",
-        Channel.OUTPUT,
-        "Name under which a metric object is attached to an engine that runs",
+        "restores",
+        Channel.EVENTS,
+        "`load_state_dict` on an engine, or on an optimizer with a history",
         (
-            *_METRIC,
-            Column("name", "text", "Its key in `state.metrics`"),
-            Column("event", "text", "The event on which it is computed"),
-            Column("better", "text", "`lower` or `higher`, if Ignite's class tells"),
-            Column("same_as", "int", "`metric_id` of an earlier one there with equal settings and an equal transform"),
-            Column("source_id", "int", "Of a `RunningAverage`: the `metric_id` of the metric that it averages"),
-            Column("location", "text", "The user's `file:line` that made it, if that was seen"),
+            Column("restored", "text", "`engine`, or the optimizer's class"),
+            Column("restored_id", "int", "Its `engine_id` or `optimizer_id`"),
+            Column("progress", "int", "The engine's iteration, or the optimizer's step count if it keeps one"),
+            Column("location", "text", "The user's `file:line` that did it"),
+        ),
+    ),
+    Table(
+        "snapshots",
+        Channel.STATE,
+        "Model, generator, optimizer or scheduler, when an epoch starts and when an outermost run starts or ends",
+        (
+            Column("moment", "text", "`run_start`, `epoch_start` or `run_end`"),
+            Column("kind", "text", "`weights`, `rng`, `optimizer` or `scheduler`"),
+            Column("subject", "text", "The model's variable, the generator's library, or else the class"),
+            Column("subject_id", "int", "Its `model_id`, `optimizer_id` or `scheduler_id`"),
+            Column("fingerprint", "text", "A hash of its state. For weights, one of their shapes and one of values"),
+            Column(
+                "progress", "int", "An optimizer's steps or a scheduler's calls; for a generator, 1 once it is used"
+            ),
+            Column("rate", "float", "An optimizer's first learning rate, or the last that a torch scheduler set"),
+            Column("loaded", "bool", "State was loaded into it; null if a library may have done that unseen"),
+            Column("reinitialised", "bool", "The weights that were last loaded into a model have all been replaced"),
         ),
     ),
 )

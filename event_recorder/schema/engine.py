@@ -1,22 +1,26 @@
 """The tables of Ignite's loop."""
 
-from event_recorder.schema.columns import (
-    ATTACHED_AT,
-    DURATION,
-    EVENT,
-    FINGERPRINT,
-    HANDLER,
-    MODEL,
-    SHAPE,
-    SPREAD,
-    STATUS,
-    TARGET,
-)
+from event_recorder.schema.columns import ATTACHED_AT, DURATION, EVENT, HANDLER, STATUS, TARGET
 from event_recorder.schema.definitions import BY_FUNCTION, Channel, Column, Compared, Table
 
-_LEAF = ("path", "shape", "dtype"), ("mean", "std", "min", "max", "fingerprint")
-
-TABLES = (
+MAIN = (
+    Table(
+        "runs",
+        Channel.EVENTS,
+        "Start or end of a call of `run`",
+        (
+            Column("action", "text", "`start`, then `completed`, `terminated`, `interrupted` or `raised`"),
+            Column("epoch_length", "int", "`state.epoch_length`"),
+            Column("epoch_length_given", "bool", "It was an argument of `run`"),
+            Column("max_epochs", "int", "`state.max_epochs`"),
+            Column("location", "text", "The user's `file:line` that called `run`"),
+            Column("max_iters", "int", "`state.max_iters`"),
+            Column("alias", "text", "Of a start: the engine's key in a dict of yours, else its own logger's name"),
+            Column("data", "text", "Of a start: the variable, attribute or dict key that holds the data"),
+            Column("data_id", "int", "Of a start: the same for the same samples, in any loader; null if unknown"),
+        ),
+        trace=BY_FUNCTION,
+    ),
     Table(
         "events",
         Channel.EVENTS,
@@ -93,123 +97,6 @@ TABLES = (
         trace=BY_FUNCTION,
     ),
     Table(
-        "errors",
-        Channel.EVENTS,
-        "Exception that reached an engine, or ended the program or a `record` block; once",
-        (
-            Column("type", "text", "Its class"),
-            Column("message", "text", "Its text"),
-            Column("traceback", "text", "The full stack"),
-            Column("location", "text", "The innermost `file:line` of the user's code"),
-            Column("number", "int", "Counts a process's errors. The manifest lists those that nothing caught"),
-        ),
-        (Column("swallowed", "bool", "An `EXCEPTION_RAISED` handler took it and the engine went on"),),
-        trace=BY_FUNCTION,
-    ),
-    Table(
-        "runs",
-        Channel.EVENTS,
-        "Start or end of a call of `run`",
-        (
-            Column("action", "text", "`start`, then `completed`, `terminated`, `interrupted` or `raised`"),
-            Column("epoch_length", "int", "`state.epoch_length`"),
-            Column("epoch_length_given", "bool", "It was an argument of `run`"),
-            Column("max_epochs", "int", "`state.max_epochs`"),
-            Column("location", "text", "The user's `file:line` that called `run`"),
-            Column("max_iters", "int", "`state.max_iters`"),
-            Column("alias", "text", "Of a start: the engine's key in a dict of yours, else its own logger's name"),
-            Column("data", "text", "Of a start: the variable, attribute or dict key that holds the data"),
-            Column("data_id", "int", "Of a start: the same for the same samples, in any loader; null if unknown"),
-        ),
-        trace=BY_FUNCTION,
-    ),
-    Table(
-        "incidents",
-        Channel.EVENTS,
-        "Step that raised, or a number of a step that leapt or turned non-finite; an engine's first and worst",
-        (
-            Column("kind", "text", "`spike`, `non-finite` or `error`"),
-            Column("quantity", "text", "`loss`, `gradient norm` or `output`; null for an error"),
-            Column("value", "float", "Its value"),
-            Column("usual", "float", "The median of its last 128 values"),
-            Column("size", "float", "How far it rose, in multiples of that median; infinite unless it is a spike"),
-        ),
-    ),
-    Table(
-        "restores",
-        Channel.EVENTS,
-        "`load_state_dict` on an engine, or on an optimizer with a history",
-        (
-            Column("restored", "text", "`engine`, or the optimizer's class"),
-            Column("restored_id", "int", "Its `engine_id` or `optimizer_id`"),
-            Column("progress", "int", "The engine's iteration, or the optimizer's step count if it keeps one"),
-            Column("location", "text", "The user's `file:line` that did it"),
-        ),
-    ),
-    Table(
-        "blind_spots",
-        Channel.EVENTS,
-        "Thing that could not be looked at, or not whole; once for each engine",
-        (Column("what", "text", "Such as `autograd graph`"), Column("reason", "text", "Why not")),
-    ),
-    Table(
-        "tensors",
-        Channel.DATA | Channel.OUTPUT,
-        "Leaf of a batch or an output",
-        (
-            Column("source", "text", "`batch` or `output`"),
-            Column("path", "text", "Keys and indices joined by dots; empty if the leaf is the whole"),
-            SHAPE,
-            Column("dtype", "text", "Such as `float32`; the Python type of anything but an array"),
-            Column("device", "text", "Null for anything but an array"),
-            Column("has_graph", "bool", "It holds an autograd graph"),
-        ),
-        (
-            *SPREAD,
-            FINGERPRINT,
-            Column("live_graphs", "int", "Graphs of earlier outputs at this path that are still alive, up to 64"),
-        ),
-        sampled=True,
-        grouped=True,
-        trace=BY_FUNCTION,
-        compared=(
-            Compared("batch", *_LEAF, order=3, part=(Channel.DATA, "batch")),
-            Compared("output", *_LEAF, order=4, part=(Channel.OUTPUT, "output")),
-        ),
-    ),
-    Table(
-        "metrics",
-        Channel.OUTPUT,
-        "Number in `state.metrics` at the end of an epoch, or changed by the end of the run",
-        (Column("name", "text", "Its key; `recall[2]` for one of up to 1,000 values for each class"),),
-        (Column("value", "float", "Its value"),),
-        grouped=True,
-        trace=BY_FUNCTION,
-    ),
-    Table(
-        "memory",
-        Channel.OUTPUT,
-        "End of an epoch",
-        (
-            Column("peak_rss_bytes", "int", "Peak resident memory of the process so far"),
-            Column("gpu_bytes", "int", "CUDA memory held by tensors; null without CUDA"),
-            Column("peak_gpu_bytes", "int", "Its peak so far"),
-        ),
-    ),
-    Table(
-        "modes",
-        Channel.OUTPUT,
-        "Model of a step, after the first step of an epoch and whenever its mode has changed",
-        (
-            MODEL,
-            Column("model_id", "int", "The same for one model in every engine"),
-            Column("training", "bool", "The model's own `training` flag"),
-            Column("sensitive_layers", "int", "Its dropout and batch-norm layers"),
-            Column("training_layers", "int", "Those of them in train mode"),
-            Column("acted", "bool", "The step drew random numbers for dropout or updated batch norm; null if unknown"),
-        ),
-    ),
-    Table(
         "state_changes",
         Channel.STATE,
         "Key that a handler or step rebound, added or removed",
@@ -224,6 +111,35 @@ TABLES = (
         ),
         trace=BY_FUNCTION,
         compared=(Compared("state", ("key", "handler", "after_text"), ("after_number",), order=7),),
+    ),
+    Table(
+        "errors",
+        Channel.EVENTS,
+        "Exception that reached an engine, or ended the program or a `record` block; once",
+        (
+            Column("type", "text", "Its class"),
+            Column("message", "text", "Its text"),
+            Column("traceback", "text", "The full stack"),
+            Column("location", "text", "The innermost `file:line` of the user's code"),
+            Column("number", "int", "Counts a process's errors. The manifest lists those that nothing caught"),
+        ),
+        (Column("swallowed", "bool", "An `EXCEPTION_RAISED` handler took it and the engine went on"),),
+        trace=BY_FUNCTION,
+    ),
+)
+
+EVIDENCE = (
+    Table(
+        "incidents",
+        Channel.EVENTS,
+        "Step that raised, or a number of a step that leapt or turned non-finite; an engine's first and worst",
+        (
+            Column("kind", "text", "`spike`, `non-finite` or `error`"),
+            Column("quantity", "text", "`loss`, `gradient norm` or `output`; null for an error"),
+            Column("value", "float", "Its value"),
+            Column("usual", "float", "The median of its last 128 values"),
+            Column("size", "float", "How far it rose, in multiples of that median; infinite unless it is a spike"),
+        ),
     ),
     Table(
         "accesses",
@@ -241,5 +157,11 @@ TABLES = (
             Column("location", "text", "The `file:line` that names that part of the state, if it is the user's"),
         ),
         trace=BY_FUNCTION,
+    ),
+    Table(
+        "blind_spots",
+        Channel.EVENTS,
+        "Thing that could not be looked at, or not whole; once for each engine",
+        (Column("what", "text", "Such as `autograd graph`"), Column("reason", "text", "Why not")),
     ),
 )

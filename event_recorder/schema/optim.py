@@ -2,47 +2,19 @@
 
 from event_recorder.schema.columns import (
     DURATION,
-    FINGERPRINT,
     GROUP,
     MEAN,
     NONFINITE,
     OPTIMIZER,
     PARAMETER,
     SCHEDULER,
-    SHAPE,
     SHARDED,
-    SPREAD,
     STATUS,
     STD,
 )
 from event_recorder.schema.definitions import BY_FUNCTION, Channel, Column, Compared, Table
 
-TABLES = (
-    Table(
-        "backward_calls",
-        Channel.OPTIM,
-        "Outermost backward pass",
-        (
-            STATUS,
-            DURATION,
-            Column(
-                "function", "text", "`backward`; `grad` for `autograd.grad` of parameters; `replay` of a CUDA graph"
-            ),
-        ),
-        is_call=True,
-        trace=BY_FUNCTION,
-    ),
-    Table(
-        "grad_buffers",
-        Channel.OPTIM,
-        "Watched parameter (two for each optimizer, or one without), at a backward call outside a closure",
-        (*OPTIMIZER, *PARAMETER),
-        (
-            Column("held", "bool", "It had a non-zero gradient before the call"),
-            Column("written", "bool", "The call left a new non-zero gradient"),
-        ),
-        grouped=True,
-    ),
+MAIN = (
     Table(
         "optimizer_steps",
         Channel.OPTIM,
@@ -67,43 +39,6 @@ TABLES = (
         (Column("before", "float", "Its value before"), Column("after", "float", "Its value after")),
         grouped=True,
         trace=BY_FUNCTION,
-    ),
-    Table(
-        "schedulers",
-        Channel.OPTIM,
-        "Scheduler of an optimizer in `parameters`, stepped or not",
-        (
-            *SCHEDULER,
-            *OPTIMIZER,
-            Column("horizon", "int", "The number of calls that it was planned for, if it has one"),
-            Column("location", "text", "The user's `file:line` that made it, if that was seen"),
-        ),
-    ),
-    Table(
-        "parameters",
-        Channel.OPTIM,
-        "Parameter and optimizer that holds it, after backward calls 1-4, 8, 16, ... of a run and at its end",
-        (
-            *PARAMETER,
-            *OPTIMIZER,
-            Column("location", "text", "The user's `file:line` that made the optimizer, if that was seen"),
-            Column("requires_grad", "bool", "It is trainable"),
-            Column("in_graph", "bool", "The loss depends on it; null at the end of a run"),
-            Column("rectified", "bool", "A ReLU or clamp lies between it and the loss"),
-            Column("registered", "bool", "The model's `parameters()` yields it"),
-            Column("training", "bool", "Its module is in train mode"),
-            SHARDED,
-        ),
-        (FINGERPRINT,),
-        grouped=True,
-    ),
-    Table(
-        "layer_inputs",
-        Channel.OPTIM,
-        "Input of a first trainable layer, at a run's first backward calls",
-        (*PARAMETER, SHAPE, Column("normalised_next", "bool", "A normalisation layer follows directly")),
-        SPREAD,
-        grouped=True,
     ),
     Table(
         "grad_stats",
@@ -136,5 +71,51 @@ TABLES = (
         sampled=True,
         grouped=True,
         trace=BY_FUNCTION,
+    ),
+)
+
+EVIDENCE = (
+    Table(
+        "backward_calls",
+        Channel.OPTIM,
+        "Outermost backward pass",
+        (
+            STATUS,
+            DURATION,
+            Column(
+                "function", "text", "`backward`; `grad` for `autograd.grad` of parameters; `replay` of a CUDA graph"
+            ),
+        ),
+        is_call=True,
+        trace=BY_FUNCTION,
+    ),
+    Table(
+        "objectives",
+        Channel.OPTIM,
+        "Backward pass from a single number, inside an engine",
+        (Column("location", "text", "The user's `file:line` that led to it"),),
+        (Column("value", "float", "That number: the loss, times a `GradScaler`'s scale"),),
+    ),
+    Table(
+        "grad_buffers",
+        Channel.OPTIM,
+        "Watched parameter (two for each optimizer, or one without), at a backward call outside a closure",
+        (*OPTIMIZER, *PARAMETER),
+        (
+            Column("held", "bool", "It had a non-zero gradient before the call"),
+            Column("written", "bool", "The call left a new non-zero gradient"),
+        ),
+        grouped=True,
+    ),
+    Table(
+        "schedulers",
+        Channel.OPTIM,
+        "Scheduler of an optimizer in `parameters`, stepped or not",
+        (
+            *SCHEDULER,
+            *OPTIMIZER,
+            Column("horizon", "int", "The number of calls that it was planned for, if it has one"),
+            Column("location", "text", "The user's `file:line` that made it, if that was seen"),
+        ),
     ),
 )

@@ -1,6 +1,6 @@
-"""The tables of what happens inside a step: layers, losses, and where a NaN was born."""
+"""The tables of models: their parameters and modes, and the layers and losses inside a step."""
 
-from event_recorder.schema.columns import FINGERPRINT, MODEL, SPREAD
+from event_recorder.schema.columns import FINGERPRINT, MEAN, MODEL, OPTIMIZER, PARAMETER, SHAPE, SHARDED, SPREAD, STD
 from event_recorder.schema.definitions import BY_FUNCTION, Channel, Column, Table
 
 _LAYER = (
@@ -11,7 +11,7 @@ _TYPE = Column("type", "text", "The module's class")
 _CALLED_AT = Column("location", "text", "The innermost `file:line` of the user's code")
 _OPERATION = Column("operation", "text", "Autograd's name for it, such as `Sqrt`")
 
-TABLES = (
+MAIN = (
     Table(
         "layers",
         Channel.OUTPUT,
@@ -34,6 +34,75 @@ TABLES = (
         ),
         grouped=True,
         trace=BY_FUNCTION,
+    ),
+)
+
+EVIDENCE = (
+    Table(
+        "parameters",
+        Channel.OPTIM,
+        "Parameter and optimizer that holds it, after backward calls 1-4, 8, 16, ... of a run and at its end",
+        (
+            *PARAMETER,
+            *OPTIMIZER,
+            Column("location", "text", "The user's `file:line` that made the optimizer, if that was seen"),
+            Column("requires_grad", "bool", "It is trainable"),
+            Column("in_graph", "bool", "The loss depends on it; null at the end of a run"),
+            Column("rectified", "bool", "A ReLU or clamp lies between it and the loss"),
+            Column("registered", "bool", "The model's `parameters()` yields it"),
+            Column("training", "bool", "Its module is in train mode"),
+            SHARDED,
+        ),
+        (FINGERPRINT,),
+        grouped=True,
+    ),
+    Table(
+        "epoch_weights",
+        Channel.GRADS,
+        "Parameter, frozen or not, after a run's first backward call and at the end of each of its epochs",
+        (*PARAMETER, Column("requires_grad", "bool", "It is trainable")),
+        (MEAN, STD, FINGERPRINT),
+        grouped=True,
+    ),
+    Table(
+        "weight_changes",
+        Channel.OPTIM,
+        "One of up to 8 parameters of an optimizer, at its steps 1, 2, 4, 8, ... in a run and at the run's end",
+        (
+            *OPTIMIZER,
+            *PARAMETER,
+            Column("dtype", "text", "Such as `float32`"),
+            Column("step", "int", "Which step of the optimizer in this run; null at the run's end"),
+            Column("location", "text", "The user's `file:line` that led to the step"),
+        ),
+        (
+            Column("weight_rms", "float", "Root mean square of up to 256 evenly spaced values, before the step"),
+            Column("update_rms", "float", "That of what the step added to them"),
+            Column("drift_rms", "float", "That of their change since the run's first step began"),
+            Column("moved", "float", "The share of them that has changed since then"),
+        ),
+        grouped=True,
+    ),
+    Table(
+        "modes",
+        Channel.OUTPUT,
+        "Model of a step, after the first step of an epoch and whenever its mode has changed",
+        (
+            MODEL,
+            Column("model_id", "int", "The same for one model in every engine"),
+            Column("training", "bool", "The model's own `training` flag"),
+            Column("sensitive_layers", "int", "Its dropout and batch-norm layers"),
+            Column("training_layers", "int", "Those of them in train mode"),
+            Column("acted", "bool", "The step drew random numbers for dropout or updated batch norm; null if unknown"),
+        ),
+    ),
+    Table(
+        "layer_inputs",
+        Channel.OPTIM,
+        "Input of a first trainable layer, at a run's first backward calls",
+        (*PARAMETER, SHAPE, Column("normalised_next", "bool", "A normalisation layer follows directly")),
+        SPREAD,
+        grouped=True,
     ),
     Table(
         "model_inputs",
@@ -65,20 +134,6 @@ TABLES = (
             Column("input_shape", "ints", "Null for a packed sequence"),
             Column("batch_size", "int", "Samples in the step's batch; null if the batch and its loader do not tell"),
         ),
-    ),
-    Table(
-        "attention",
-        Channel.OUTPUT,
-        "Attention between sequences of one length, in the autograd graph of an inspected step",
-        (*_LAYER, _OPERATION, _CALLED_AT, Column("length", "int", "The sequences' length")),
-        (Column("sees_next", "float", "Share of positions that attend to the next one: 0 under a causal mask"),),
-        grouped=True,
-    ),
-    Table(
-        "dropout_calls",
-        Channel.OUTPUT,
-        "Functional dropout that was active inside a module in eval mode, in an inspected step",
-        (*_LAYER, Column("function", "text", "Such as `dropout2d`"), _CALLED_AT, Column("p", "float", "Its rate")),
     ),
     Table(
         "losses",
@@ -118,6 +173,20 @@ TABLES = (
             Column("column_match", "float", "1 if a column of a model's two-dimensional input repeats the targets"),
         ),
         trace=BY_FUNCTION,
+    ),
+    Table(
+        "attention",
+        Channel.OUTPUT,
+        "Attention between sequences of one length, in the autograd graph of an inspected step",
+        (*_LAYER, _OPERATION, _CALLED_AT, Column("length", "int", "The sequences' length")),
+        (Column("sees_next", "float", "Share of positions that attend to the next one: 0 under a causal mask"),),
+        grouped=True,
+    ),
+    Table(
+        "dropout_calls",
+        Channel.OUTPUT,
+        "Functional dropout that was active inside a module in eval mode, in an inspected step",
+        (*_LAYER, Column("function", "text", "Such as `dropout2d`"), _CALLED_AT, Column("p", "float", "Its rate")),
     ),
     Table(
         "loss_operations",
@@ -174,14 +243,5 @@ TABLES = (
         "Innermost module that was running when a step raised",
         (*_LAYER, _TYPE, _CALLED_AT, Column("inputs", "text", "The dtypes, shapes and devices of what it was given")),
         trace="raised in layer {layer} ({type}), given {inputs}",
-    ),
-    Table(
-        "kept_graphs",
-        Channel.OUTPUT,
-        "Inspected step with a backward pass, among the first 64 of a run",
-        (
-            Column("alive", "int", "Earlier steps of the run whose autograd graphs are still alive"),
-            Column("location", "text", "The user's last `file:line` in the step that added to a graph, yet no loss"),
-        ),
     ),
 )

@@ -1,6 +1,7 @@
-"""The tables of what the data holds. They have indices and counts; the hashes behind the counts are never written."""
+"""The tables of batches and samples. They hold summaries, indices and counts, and never a sample or its hash."""
 
-from event_recorder.schema.definitions import Channel, Column, Table
+from event_recorder.schema.columns import FINGERPRINT, SHAPE, SPREAD
+from event_recorder.schema.definitions import BY_FUNCTION, Channel, Column, Compared, Table
 
 _LOADER = Column("location", "text", "The user's `file:line` that made the `DataLoader`, if there is one")
 _PASS = Column("pass_id", "int", "Numbers a process's passes in the order in which they began")
@@ -8,9 +9,38 @@ _PAIR = (
     Column("training_pass", "int", "The `pass_id` of a first pass that called backward"),
     Column("evaluation_pass", "int", "That of one that did not"),
 )
-_LEAF = Column("path", "text", "The leaf of the batch, as in `tensors`")
+_PATH = Column("path", "text", "The leaf of the batch, as in `tensors`")
+_COMPARED = ("path", "shape", "dtype"), ("mean", "std", "min", "max", "fingerprint")
 
-TABLES = (
+MAIN = (
+    Table(
+        "tensors",
+        Channel.DATA | Channel.OUTPUT,
+        "Leaf of a batch or an output",
+        (
+            Column("source", "text", "`batch` or `output`"),
+            Column("path", "text", "Keys and indices joined by dots; empty if the leaf is the whole"),
+            SHAPE,
+            Column("dtype", "text", "Such as `float32`; the Python type of anything but an array"),
+            Column("device", "text", "Null for anything but an array"),
+            Column("has_graph", "bool", "It holds an autograd graph"),
+        ),
+        (
+            *SPREAD,
+            FINGERPRINT,
+            Column("live_graphs", "int", "Graphs of earlier outputs at this path that are still alive, up to 64"),
+        ),
+        sampled=True,
+        grouped=True,
+        trace=BY_FUNCTION,
+        compared=(
+            Compared("batch", *_COMPARED, order=3, part=(Channel.DATA, "batch")),
+            Compared("output", *_COMPARED, order=4, part=(Channel.OUTPUT, "output")),
+        ),
+    ),
+)
+
+EVIDENCE = (
     Table(
         "batch_indices",
         Channel.DATA,
@@ -52,7 +82,7 @@ TABLES = (
         "Leaf with one whole number, or one one-hot row, for each sample of such a pass",
         (
             _PASS,
-            _LEAF,
+            _PATH,
             Column("classes", "int", "Different labels"),
             Column("singletons", "int", "Labels that one sample alone has"),
             Column("chance", "float", "Probability that two samples drawn at random have the same label"),
@@ -78,7 +108,7 @@ TABLES = (
         "Leaf of labels that a training pass and an evaluation pass both have",
         (
             *_PAIR,
-            _LEAF,
+            _PATH,
             Column("unseen_classes", "int", "Evaluated labels that the training pass does not have"),
             Column("unseen_samples", "int", "Evaluated samples with these labels"),
         ),
@@ -89,7 +119,7 @@ TABLES = (
         "Leaf of the batch, when an engine passes over a data set for the second time",
         (
             Column("pass_id", "int", "That of the first pass"),
-            _LEAF,
+            _PATH,
             Column("holds", "text", "For each sample: `label`, `number`, `floats`, `bytes`, `integers` or `text`"),
             Column("shape", "ints", "Of one sample"),
             Column("by_index", "bool", "Samples were matched by their index, rather than by their position"),
