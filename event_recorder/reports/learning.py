@@ -105,7 +105,7 @@ def _step_cells(facts: Facts) -> tuple[str, str]:
         remark = f"first non-finite at iteration {facts['first_nonfinite_iteration']}"
     elif facts["window"] >= _FEWEST_TO_AVERAGE and facts["lowest"] != facts["highest"]:
         count = f"{facts['window']:,}"
-        remark = f"the first {count} steps average {number(facts['first_mean'])}, "
+        remark = f"the first {count} values average {number(facts['first_mean'])}, "
         remark += f"the last {count} average {number(facts['last_mean'])}"
     return _first_to_last(facts), remark
 

@@ -36,7 +36,8 @@ def losses(tables: Tables, run: EngineRun) -> dict[str, Curve]:
     """
     found = {}
     for line, curve in _backward_losses(tables, run).items():
-        path = _path_of(tables, run, curve)
+        example = _examples(tables).get(run, run)
+        path = _path_of(tables, example, _backward_losses(tables, example).get(line, Curve()))
         name = line if path is None else _name_of(path, "loss")
         found[line if name in found else name] = curve
     if found:
@@ -96,6 +97,15 @@ def objectives(tables: Tables, training: EngineRun) -> dict[str | None, Curve]:
 
 @view
 def _backward_losses(tables: Tables, run: EngineRun) -> dict[str, Curve]:
+    found = {
+        name: curve.with_values(curve.values * _divisor(tables, run, name))
+        for name, curve in _summed_passes(tables, run).items()
+    }
+    return found if len(found) > 1 else {name: _completed(tables, run, curve) for name, curve in found.items()}
+
+
+@view
+def _summed_passes(tables: Tables, run: EngineRun) -> dict[str, Curve]:
     """For each loss and iteration: the sum over its lines of the mean of their passes."""
     found = {}
     steps = updates(tables).get(run.key)
@@ -103,8 +113,8 @@ def _backward_losses(tables: Tables, run: EngineRun) -> dict[str, Curve]:
     searches = steps is not None and optimizer_classes(tables)[steps.optimizer_id[0]] == "LBFGS"
     for name, lines in _passes_by_loss(tables, run).items():
         if curve := joined(passes.per_iteration("first" if searches else "mean") for passes in lines).per_iteration():
-            found[name] = _undivided(tables, run, curve)
-    return found if len(found) > 1 else {name: _completed(tables, run, curve) for name, curve in found.items()}
+            found[name] = curve
+    return found
 
 
 def _completed(tables: Tables, run: EngineRun, curve: Curve) -> Curve:
@@ -138,20 +148,21 @@ def _passes_by_loss(tables: Tables, run: EngineRun) -> dict[str, list[Curve]]:
     return found
 
 
-def _undivided(tables: Tables, run: EngineRun, curve: Curve) -> Curve:
+def _divisor(tables: Tables, run: EngineRun, name: str) -> int:
     """Accumulation divides the loss by the number of passes for each update. An output may show by how many."""
     most_passes = _most_passes_per_update(tables, run)
     if most_passes < 2:
-        return curve
-    for output in _outputs(tables, run).values():
-        returned, divided = _first_shared(output, curve)
+        return 1
+    example = _examples(tables).get(run, run)
+    for output in _outputs(tables, example).values():
+        returned, divided = _first_shared(output, _summed_passes(tables, example).get(name, Curve()))
         with np.errstate(all="ignore"):
             ratios = returned / divided
         ratios = ratios[np.isfinite(ratios)]
         # The tolerance allows for a division in bfloat16.
         if len(ratios) and 2 <= (factor := round(ratios[0])) <= most_passes and np.allclose(ratios, factor, rtol=1e-2):
-            return curve.with_values(curve.values * factor)
-    return curve
+            return int(factor)
+    return 1
 
 
 def _most_passes_per_update(tables: Tables, run: EngineRun) -> int:
@@ -184,19 +195,32 @@ def _outputs_by_run(tables: Tables) -> dict[EngineRun, dict[str, Curve]]:
     )
 
 
+@view
+def _examples(tables: Tables) -> dict[EngineRun, EngineRun]:
+    """For each training, the latest of its engine that has outputs. Of many short runs, only some do."""
+    latest: dict[int, EngineRun] = {}
+    found = {}
+    for run in trainings(tables):
+        if _outputs(tables, run):
+            latest[run.engine_id] = run
+        found[run] = latest.get(run.engine_id, run)
+    return found
+
+
 def _path_of(tables: Tables, run: EngineRun, curve: Curve) -> str | None:
     return _likeliest_loss([path for path, output in _outputs(tables, run).items() if _are_equal(output, curve)])
 
 
-def _are_equal(a: Curve, b: Curve) -> bool:
-    first, second = _first_shared(a, b)
+def _are_equal(output: Curve, loss: Curve) -> bool:
+    first, second = _first_shared(output, loss)
     return bool(len(first) and np.allclose(first, second, rtol=1e-5, atol=0, equal_nan=True))
 
 
-def _first_shared(a: Curve, b: Curve) -> tuple[Floats, Floats]:
-    early = 16 * _COMPARED
-    _, in_a, in_b = np.intersect1d(a.iteration[:early], b.iteration[:early], return_indices=True)
-    return a.values[in_a[:_COMPARED]], b.values[in_b[:_COMPARED]]
+def _first_shared(output: Curve, loss: Curve) -> tuple[Floats, Floats]:
+    output = output[: 16 * _COMPARED]
+    loss = loss[loss.iteration <= output.iteration.max()]
+    _, in_output, in_loss = np.intersect1d(output.iteration, loss.iteration, return_indices=True)
+    return output.values[in_output[:_COMPARED]], loss.values[in_loss[:_COMPARED]]
 
 
 def _likeliest_loss(paths: list[str]) -> str | None:

@@ -85,6 +85,22 @@ def test_passes_that_show_no_number_have_the_loss_that_the_step_returns():
     assert rows(analysis.iterations(recorded(Engine(step).run, [4, 3, 2, 1])), "loss") == [8, 6, 4, 2]
 
 
+def test_a_run_whose_outputs_were_not_recorded_keeps_the_name_and_the_size_of_the_loss():
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0)
+
+    def step(engine, output):
+        (weight.sum() * 6 / 2).backward()
+        if engine.state.iteration % 2 == 0:
+            optimizer.step()
+        return output
+
+    trainer = Engine(step)
+    recording = recorded(lambda: [trainer.run([output] * 2) for output in ({"total": 6.0}, None)])
+    assert named(recording) == {"total": 6}
+    assert rows(analysis.iterations(recording), "loss") == [6] * 4
+
+
 @needs_cpu_scaler
 def test_a_pass_whose_scale_is_not_known_is_left_out():
     weight = torch.ones(1, requires_grad=True)
