@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from event_recorder.views.runs import engine_runs, run_calls, runs_by_key, trainers
-from event_recorder.views.tables import Row, Tables, view
+from event_recorder.views.runs import engine_runs, main_runs, run_calls, runs_by_key, trainers
+from event_recorder.views.tables import Row, Tables, main_process, view
 
 #: An `EXCEPTION_RAISED` handler took it; it was Ctrl-C or `sys.exit(0)`; the program caught it; or none of these.
 Fate = Literal["swallowed", "requested", "caught", "failure"]
@@ -70,7 +70,7 @@ def ended_with_unknown_exception(tables: Tables) -> bool:
 
 
 def outcome(processes: Sequence[Tables]) -> str:
-    """`running`, `killed`, `failed`, `unfinished`, `no run`, or how the last outermost run ended."""
+    """`running`, `killed`, `failed`, `unfinished`, `no run`, or how the last training ended."""
     states = [tables.process.state for tables in processes]
     if "alive" in states:
         return "running"
@@ -80,4 +80,7 @@ def outcome(processes: Sequence[Tables]) -> str:
         return "killed"
     if any(errors(tables, "failure") or ended_with_unknown_exception(tables) for tables in processes):
         return "failed"
+    trained = main_runs(main_process(processes))
+    if last == "completed" and trained:  # an evaluation may follow a training that was stopped early
+        last = trained[-1].outermost.outcome
     return {"start": "unfinished", "raised": "interrupted"}.get(last, last)

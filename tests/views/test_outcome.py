@@ -46,6 +46,15 @@ def test_an_exception_is_no_failure_while_its_process_lives(recording, verdict):
     assert verdict(recording.path) == ("running", False)
 
 
+def test_an_evaluation_afterwards_does_not_make_a_terminated_training_completed(verdict):
+    def program():
+        lab = Lab()
+        lab.each_epoch(lab.terminate).fit()
+        lab.validate()
+
+    assert verdict(recorded(program).path) == ("terminated", False)
+
+
 def test_ctrl_c_is_an_interruption(verdict):
     def interrupt(engine, batch):
         raise KeyboardInterrupt
