@@ -6,6 +6,7 @@ from event_recorder.analysis.frames import (
     ITERATION_KEY,
     gradient_flow,
     handler_times,
+    incidents,
     iterations,
     layers,
     stragglers,
@@ -14,6 +15,7 @@ from event_recorder.analysis.frames import (
 )
 from event_recorder.analysis.plots import (
     plot_gradient_flow,
+    plot_gradient_norm,
     plot_layers,
     plot_learning_rate,
     plot_loss,
@@ -28,10 +30,12 @@ __all__ = [
     "compare",
     "gradient_flow",
     "handler_times",
+    "incidents",
     "iterations",
     "kept_checkpoints",
     "layers",
     "plot_gradient_flow",
+    "plot_gradient_norm",
     "plot_layers",
     "plot_learning_rate",
     "plot_loss",

@@ -11,6 +11,7 @@ from event_recorder.schema import ITERATION_EVENTS, TABLES
 from event_recorder.storage.read.query import Filters
 from event_recorder.storage.reader import Readable, to_pandas
 from event_recorder.text import nearest
+from event_recorder.views import incidents as incident_views
 from event_recorder.views.gradients import gradient_norm
 from event_recorder.views.losses import loss
 from event_recorder.views.optimizers import rate
@@ -77,6 +78,24 @@ def _iterations(tables: Tables, engine: str | None) -> pd.DataFrame:
         totals = to_pandas(tables.arrow_totals(table, key, chosen, ns=("duration_ns", "sum")))
         rows[part] = np.nan_to_num(floats(rows[key].merge(totals, "left", key).ns)) / 1e9
     return rows
+
+
+def incidents(recording: Readable) -> pd.DataFrame:
+    """One row for each step that raised, turned non-finite, or whose loss or gradient norm leapt.
+
+    `kind` is `error`, `non-finite` or `spike`. `quantity` names the first number that went wrong, with its `value`
+    and its `usual` level. `indices` are those of the batch's samples in the data set, and `saved` is the saved step.
+    """
+    return _per_process(recording, _incidents, None)
+
+
+def _incidents(tables: Tables) -> pd.DataFrame:
+    rows = [
+        vars(one.at) | {"kind": one.kind, "indices": one.indices, "saved": one.saved and one.saved.path}
+        for one in incident_views.incidents(tables)
+    ]
+    columns = ["engine", *RUN, "epoch", "iteration", "kind", "quantity", "value", "usual", "indices", "saved"]
+    return pd.DataFrame(rows, columns=columns).astype({"value": float, "usual": float})
 
 
 def time_breakdown(recording: Readable, engine: str | None = None) -> pd.DataFrame:

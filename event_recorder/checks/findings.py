@@ -117,7 +117,8 @@ class Finding:
         for effect in problems[:_MOST_EFFECTS]:
             lines += _wrapped(f"It led to {_mention(effect)}: {shorten(effect.message, 180)}", "    ")
         if self.hint:
-            lines += _wrapped(f"Fix: {self.hint}")
+            advice, *commands = self.hint.split("\n")  # a command must stay on one line, to be copied
+            lines += [*_wrapped(f"Fix: {advice}"), *(f"    {command}" for command in commands)]
         return "\n".join(map(printable, lines))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from event_recorder.cli.launcher import run_program
-from event_recorder.cli.parser import build_parser
+from event_recorder.cli.parser import parse
 from event_recorder.errors import RecorderError, RecordingWarning, say, warn, write_line
 from event_recorder.settings import environment
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """0: fine. 1: found a problem or a difference. 2: could not do the job."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names are the user's, and the terminal may be ASCII
-    args = build_parser().parse_args(argv)
+    args = parse(list(sys.argv[1:] if argv is None else argv))
     with warnings.catch_warnings():
         warnings.simplefilter("always", RecordingWarning)
         warnings.showwarning = _show_warning

@@ -11,6 +11,7 @@ from typing import TypeVar
 from event_recorder.checks import explain
 from event_recorder.cli.output import print_json, print_lines, with_progress
 from event_recorder.cli.parser import RUNS_CHECKED_BY_LIST
+from event_recorder.cli.replay import replay
 from event_recorder.cli.verdict import Gate
 from event_recorder.compare.sweep import Entry, entry_of
 from event_recorder.errors import RecorderError, RecordingError, SettingError
@@ -115,6 +116,10 @@ def run_trace(args: Namespace) -> None:
 def run_where(args: Namespace) -> None:
     ranks = whereabouts.where(_open(args, args.path).reader)
     _print(args, [asdict(rank) for rank in ranks], map(printable, whereabouts.describe(ranks)))
+
+
+def run_replay(args: Namespace) -> int:
+    return replay(args)
 
 
 def run_diff(args: Namespace) -> int:

@@ -27,7 +27,7 @@ def run_program(args: Namespace) -> int:
     # Where the findings matter, a mistake in their options should show now and not after hours of training.
     judge = _judge(args) if args.fail_on or args.baseline or args.ignore else None
     earlier = _manifests(folder)
-    ended = _run(command, variables)
+    ended = launch(command, variables)
 
     try:
         runs = _runs_started_by(variables[STARTED_BY], _manifests(folder) - earlier)
@@ -72,13 +72,13 @@ def _judge(args: Namespace) -> Callable[[list[Path]], bool]:
     return Gate(args).judge_launch
 
 
-def _run(command: list[str], variables: dict[str, str]) -> signals.Exit:
+def launch(command: list[str], variables: dict[str, str], stdout: int | None = None) -> signals.Exit:
     program, *arguments = command
     if sys.platform == "win32":
         # Windows looks beside this process's executable before PATH, and there finds the Python outside the venv.
         program = shutil.which(program) or program
     try:
-        return signals.run_to_end([program, *arguments], variables)
+        return signals.run_to_end([program, *arguments], variables, stdout)
     except OSError as error:
         hint = f"; try: event-recorder run -- python {shlex.join(command)}" if command[0].endswith(".py") else ""
         raise RecorderError(f"cannot run {command[0]}: {error.strerror}{hint}") from None

@@ -27,13 +27,13 @@ OPTIONS_OF_VARIABLES = {
     "IGNITE_DEV_DEBUG_RUN": Option(("--name", "--run"), "NAME", "the run folder's name"),
     "IGNITE_DEV_DEBUG_TAGS": Option(("--tags", "--tag"), "KEY=VALUE", "labels for list and compare", ","),
     "IGNITE_DEV_DEBUG_LEVEL": Option(("--level",), "LEVEL", "1, 2, 3, all, or channels such as data,grads"),
-    "IGNITE_DEV_DEBUG_EVERY": Option(("--every",), "N", "take tensor statistics on every Nth iteration"),
+    "IGNITE_DEV_DEBUG_EVERY": Option(("--every",), "N", "auto, or: take tensor statistics on every Nth iteration"),
     "IGNITE_DEV_DEBUG_INSPECT": Option(("--inspect",), "RANGES", "look at each layer in these iterations", ","),
     "IGNITE_DEV_DEBUG_MAX_SIZE": Option(("--max-size",), "SIZE", "bound a process's disk use, such as 2GB"),
     "IGNITE_DEV_DEBUG_PRINT": Option(("--print",), "WHAT", "print live: trace, trace:all or progress[:N]", ","),
     "IGNITE_DEV_DEBUG_PRINT_ONLY": Option(("--print-only",), "SELECTION", "limit the live trace", ";"),
     "IGNITE_DEV_DEBUG_PRINT_STATE": Option(("--print-state",), "KEYS", "add these to the progress lines", ","),
-    "IGNITE_DEV_DEBUG_SAVE": Option(("--save",), "WHEN", "save batches: of some iterations, nonfinite or error"),
+    "IGNITE_DEV_DEBUG_SAVE": Option(("--save",), "WHEN", "incidents, for replay; or nonfinite, error, some iterations"),
     "IGNITE_DEV_DEBUG_ANOMALY": Option(("--anomaly",), "RANGES", "detect autograd anomalies in these iterations", ","),
     "IGNITE_DEV_DEBUG_PROFILE": Option(("--profile",), "RANGES", "run torch.profiler in these iterations", ","),
     "IGNITE_DEV_DEBUG_FAKE_DATA": Option(("--fake-data",), None, "feed the first batch over and over"),
@@ -112,6 +112,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("where", "say where each rank is, or was when it died", "ignite_debug")
 
+    replay = command("replay", "run a saved incident's step again", "--iteration 276 -- python train.py")
+    replay.usage = "%(prog)s [RUN] [options] -- COMMAND [ARGUMENT ...]"
+    replay.add_argument("--engine", metavar="NAME", help="an incident of this engine")
+    replay.add_argument(
+        "--iteration", type=int, metavar="N", help="the incident at this iteration (default: the worst)"
+    )
+    replay.add_argument("--pdb", action="store_true", help="stop in the debugger at the start of the step")
+
     diff = command(
         "diff", "find the first point where two runs part", "ignite_debug/a ignite_debug/b --rtol 1e-5", paths=False
     )
@@ -139,6 +147,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     command("compact", "turn the journals of dead processes into Parquet", "ignite_debug")
     return parser
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    """argparse cannot tell `replay`'s optional run from the program that follows `--`."""
+    if arguments[:1] != ["replay"]:
+        return build_parser().parse_args(arguments)
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return build_parser().parse_args(arguments[:end], argparse.Namespace(program=arguments[end + 1 :]))
 
 
 def _add_gate_options(parser: argparse.ArgumentParser, fail_on: str) -> None:

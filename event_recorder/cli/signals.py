@@ -22,11 +22,11 @@ class Exit(NamedTuple):
     shared_signal: int | None
 
 
-def run_to_end(command: Sequence[str], variables: Mapping[str, str]) -> Exit:
+def run_to_end(command: Sequence[str], variables: Mapping[str, str], stdout: int | None = None) -> Exit:
     """The program stays in our process group, so that it keeps the terminal and a kill of the group reaches it."""
     received = set()
     with _catching_signals() as pending, closing(_Canary()) as canary:
-        program = subprocess.Popen(command, env=variables, close_fds=False)
+        program = subprocess.Popen(command, env=variables, stdout=stdout, close_fds=False)
         while program.returncode is None:
             with suppress(subprocess.TimeoutExpired):
                 program.wait(_POLL_S)

@@ -130,6 +130,7 @@ class Replay(Observer):
 
     def _exit(self, result: Result) -> NoReturn:
         """Without unwinding, so that no `finally` or exit handler of the script's saves anything."""
+        result.process = self._session.process
         write_whole(self._result_path, json.dumps(vars(result)).encode())
         active.end(self._session)
         for worker in multiprocessing.active_children():

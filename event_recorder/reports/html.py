@@ -22,6 +22,7 @@ from event_recorder.reports.overview import (
     command_text,
     error_text,
     gradient_lines,
+    incident_cells,
     records,
     summarise,
     traceback_lines,
@@ -74,6 +75,8 @@ def _pictures(tables: Tables, summary: Summary) -> dict[str, str]:
         pictures["metrics"] = _png(figure)
     if summary["learning_rates"]:
         pictures["rate"] = _picture(plots.plot_learning_rate, tables, 2.2)
+    if summary["gradients"]:
+        pictures["norm"] = _picture(plots.plot_gradient_norm, tables, 2.4)
     height = height_for_rows(summary["gradients"]["trainable"] if summary["gradients"] else 0)
     pictures["gradients"] = _picture(plots.plot_gradient_flow, tables, height)
     if summary["rows"]["update_stats"]:
@@ -119,6 +122,7 @@ def render_report(recording: Reader) -> str:
     environment.filters.update(duration=duration, plural=plural, short_location=short_location)
     environment.filters.update(handler_name=handler_name, cell=cell, error_text=error_text)
     environment.filters.update(checkpoint_cells=checkpoint_cells, warning_place=warning_place)
+    environment.filters.update(incident_cells=incident_cells)
     template = environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     page: str = template.render(
         run=summary,

@@ -17,6 +17,7 @@ from event_recorder.storage.reader import Reader
 from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten
 from event_recorder.trace.wording import handler_name, keep_end, number, parameter_labels, qualified
 from event_recorder.views.gradients import frozen_parameters, gradient_totals
+from event_recorder.views.incidents import Incident, incidents
 from event_recorder.views.outcome import errors, outcome
 from event_recorder.views.runs import blind_spots
 from event_recorder.views.tables import IN_ENGINE, RUN, Row, Tables, each_process, grouped, main_process
@@ -33,6 +34,7 @@ _ALTERATIONS = {
 _MOST_CHECKPOINTS = 10
 _MOST_WARNINGS = 8
 _MOST_ERRORS = 3
+_MOST_INCIDENTS = 6
 _FATES = {"swallowed": "; a handler swallowed it", "caught": "; the program caught it"}
 #: A frame of this package in a traceback, with the source lines under it.
 _OWN_FRAME = re.compile(r'^  File ".*[/\\]event_recorder[/\\].*\n(?:    .*\n)*', re.MULTILINE)
@@ -107,6 +109,18 @@ def _errors(processes: list[Tables]) -> list[Summary]:
     return [{name: getattr(error, name) for name in columns} for error in chosen]
 
 
+def _incident(incident: Incident, tables: Tables) -> Summary:
+    return {
+        **{name: getattr(incident.at, name) for name in ("engine", "epoch", "iteration", "value", "usual")},
+        "rank": tables.manifest.global_rank if tables.manifest.world_size > 1 else None,
+        "kind": incident.kind,
+        "size": incident.size,
+        "text": str(incident),
+        "indices": incident.indices,
+        "saved": incident.saved and str(incident.saved.path),
+    }
+
+
 def _warnings(reader: Reader) -> list[dict[str, Any]]:
     """Those of all ranks, once each."""
     rows = reader.table("warnings", ["category", "message", "location", "user_location", "engine", "iteration"])
@@ -130,6 +144,7 @@ def summarise(recording: Reader, *, always_check: bool = False) -> tuple[Summary
         "engines": _engines(main),
         "unfinished": list(lines_of([rank for rank in where(reader) if rank.state != "ended" or rank.inside])),
         "errors": _errors(processes),
+        "incidents": [_incident(one, tables) for tables in processes for one in incidents(tables)],
         "time": {name: float(total) for name, total in seconds.items()},
         "handlers": [vars(cost) for cost in handler_costs(main).values() if cost.calls][:5],
         "gradients": _gradients(main),
@@ -171,6 +186,7 @@ def describe(summary: Summary, findings: Findings | None) -> Iterator[str]:
     yield from aligned(facts)
     sections = {
         "Traceback": [printable(line) for line in traceback_lines(summary["errors"])],
+        "Incidents": _incident_lines(summary["incidents"]),
         "Learning": aligned(learning_rows(summary)),
         "Checkpoints kept": _checkpoint_lines(summary["checkpoints"]),
         "Engines": _engine_lines(summary["engines"]),
@@ -187,6 +203,21 @@ def describe(summary: Summary, findings: Findings | None) -> Iterator[str]:
         if lines:
             yield from ("", title)
             yield from (f"  {line}".rstrip() for line in lines)
+
+
+def _incident_lines(found: list[Summary]) -> list[str]:
+    """The worst few, in the order in which they came."""
+    worst = sorted(found, key=lambda row: -row["size"])[:_MOST_INCIDENTS]
+    lines = aligned([incident_cells(row) for row in found if row in worst])
+    if milder := len(found) - len(worst):
+        lines.append(f"and {milder} milder, which --json and the report list")
+    return lines
+
+
+def incident_cells(row: Summary, most_indices: int = 4) -> list[str]:
+    rank = "" if row["rank"] is None else f" on rank {row['rank']}"
+    samples = f"samples {listing(map(str, row['indices']), most_indices)}" if row["indices"] else ""
+    return [f"{row['engine']}{rank}, iteration {row['iteration']}", row["text"], samples, "saved" * bool(row["saved"])]
 
 
 def _checkpoint_lines(checkpoints: list[dict[str, Any]]) -> list[str]:

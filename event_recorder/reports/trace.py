@@ -17,7 +17,7 @@ from event_recorder.trace.context import CONTEXT_TABLES
 from event_recorder.trace.lines import TRACED
 from event_recorder.trace.wording import handler_name
 from event_recorder.views.runs import engine_names
-from event_recorder.views.tables import Tables, each_process
+from event_recorder.views.tables import RUN, Tables, each_process
 
 _UNUSED = ("process", "attempt", "timestamp", "global_rank", "local_rank")
 
@@ -53,9 +53,10 @@ def trace(
         if len(processes) > 1:
             yield f"== rank {reader.manifests[0].global_rank}, process {reader.manifests[0].process}"
         lines: list[str] = []
-        inspected = reader.manifests[0].settings.get("inspect")
+        inspected = reader.manifests[0].settings.get("inspect") or None
+        incidents = {tuple(row.values()) for row in reader.arrow("incidents", [*RUN, "iteration"]).to_pylist()}
         renderer = Renderer(
-            lines.append, fold=fold, only=only, inspected=Ranges.parse(inspected) if inspected else None
+            lines.append, fold=fold, only=only, inspected=inspected and Ranges.parse(inspected), incidents=incidents
         )
         calls = heapq.merge(*(_calls(reader, table, only) for table in TRACED), key=lambda call: call[1][0]["seq"])
         steps = 0

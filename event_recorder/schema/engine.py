@@ -137,9 +137,10 @@ EVIDENCE = (
             Column("kind", "text", "`spike`, `non-finite` or `error`"),
             Column("quantity", "text", "`loss`, `gradient norm` or `output`; null for an error"),
             Column("value", "float", "Its value"),
-            Column("usual", "float", "The median of its last 128 values"),
+            Column("usual", "float", "The median of its recent values, of which there are up to 128"),
             Column("size", "float", "How far it rose, in multiples of that median; infinite unless it is a spike"),
         ),
+        trace=BY_FUNCTION,
     ),
     Table(
         "accesses",

@@ -71,6 +71,7 @@ class Plan:
 class Result:
     """What that process answers, besides its recording."""
 
+    process: str = ""
     problem: str | None = None
     #: For each sample in the batch: its own loss, times the scaler's scale.
     losses: list[float] | None = None

@@ -1,6 +1,6 @@
 """What earlier rows have told of the handlers and models that later lines name."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import TypeVar
 
 from event_recorder.schema import ENGINE_KEYS, Row
@@ -8,6 +8,8 @@ from event_recorder.selection import Ranges
 from event_recorder.trace.wording import parameter_labels
 
 Rows = Sequence[Row]
+#: An `engine_id`, `engine_run` and `iteration`.
+Step = tuple[int, int, int]
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -26,8 +28,10 @@ def _remember(known: dict[K, V], key: K, value: V) -> V:
 
 
 class Context:
-    def __init__(self, *, fold: bool, inspected: Ranges | None) -> None:
-        self._fold, self._inspected = fold, inspected
+    def __init__(self, *, fold: bool, inspected: Ranges | None, incidents: Collection[Step]) -> None:
+        self._fold = fold
+        self._inspected = inspected
+        self._incidents = incidents
         self._told: dict[Hashable, None] = {}
         self._reads: dict[int, dict[str, None]] = {}
         self._models: dict[str, None] = {}
@@ -45,6 +49,9 @@ class Context:
     @property
     def abridges(self) -> bool:
         return self._fold
+
+    def is_incident(self, row: Row) -> bool:
+        return (row["engine_id"], row["engine_run"], row["iteration"]) in self._incidents
 
     def is_first(self, row: Row, look: Hashable) -> bool:
         """Whether the row's engine has shown nothing with this look before."""

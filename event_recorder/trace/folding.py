@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from event_recorder.text import listing
 
@@ -16,6 +16,8 @@ Place = tuple[tuple[RunKey, int | None], ...]
 #: The indent and key of each line of an iteration.
 Pattern = tuple[tuple[int, Hashable], ...]
 Shape = tuple[int, ...]
+#: A plain step is like a detailed one if they differ only in the lines that are details.
+Role = Literal["detail", "plain step", "other"]
 
 
 class Text(NamedTuple):
@@ -31,6 +33,7 @@ class Line(NamedTuple):
     place: Place
     indent: int
     content: Text
+    role: Role = "other"
 
 
 class _Lengths:
@@ -143,10 +146,13 @@ class _Iterations:
     def __init__(self, emit: Callable[[Line], None], level: int) -> None:
         self._emit, self._level = emit, level
         self._shown: dict[Pattern, _Shown] = {}
+        #: The same iterations, by their patterns without details.
+        self._shown_plain: dict[Pattern, _Shown] = {}
         self._fold: _Fold | None = None
         self._epoch_begins = True
         self._iteration: int | None = None
         self._pattern: list[tuple[int, Hashable]] = []
+        self._roles: list[Role] = []
         self._shapes: list[tuple[str, Shape]] = []
         #: The patterns that this iteration may yet turn out to have, and its lines for as long as there are any.
         self._candidates: list[Pattern] = []
@@ -156,7 +162,7 @@ class _Iterations:
         if iteration != self._iteration:
             self._end_iteration()
             self._iteration = iteration
-            self._candidates = [] if self._epoch_begins else list(self._shown)
+            self._candidates = [] if self._epoch_begins else [*self._shown, *self._shown_plain]
             self._epoch_begins = False
         if line.content.key is None:
             self._candidates = []
@@ -165,6 +171,7 @@ class _Iterations:
             return
         position, step = len(self._pattern), (line.indent, line.content.key)
         self._pattern.append(step)
+        self._roles.append(line.role)
         self._shapes += line.content.shapes
         self._held.append(line)
         self._candidates = [each for each in self._candidates if position < len(each) and each[position] == step]
@@ -180,16 +187,21 @@ class _Iterations:
         if self._iteration is None:
             return
         pattern = tuple(self._pattern)
-        if pattern in self._candidates:
+        like = self._shown.get(pattern)
+        if like is None and "plain step" in self._roles:
+            like = self._shown_plain.get(pattern)
+        if like is not None and pattern in self._candidates:
             self._fold = self._fold or _Fold(self._held[0], self._iteration)
-            self._fold.add(self._iteration, self._held, self._shown[pattern])
+            self._fold.add(self._iteration, self._held, like)
             self._held = []
         else:
             self._release()
-            if pattern not in self._shown and len(self._shown) == _MOST_PATTERNS:
-                del self._shown[next(iter(self._shown))]
-            self._shown[pattern] = _Shown(self._iteration, tuple(self._shapes))
-        self._iteration, self._pattern, self._shapes = None, [], []
+            shown = _Shown(self._iteration, tuple(self._shapes))
+            plain = tuple(step for step, role in zip(pattern, self._roles, strict=True) if role != "detail")
+            _remember(self._shown, pattern, shown)
+            _remember(self._shown_plain, plain, shown)
+        self._iteration = None
+        self._pattern, self._roles, self._shapes = [], [], []
 
     def _release(self) -> None:
         fold, self._fold = self._fold, None
@@ -198,6 +210,12 @@ class _Iterations:
         held, self._held = self._held, []
         for line in held:
             self._emit(line)
+
+
+def _remember(known: dict[Pattern, _Shown], pattern: Pattern, shown: _Shown) -> None:
+    if pattern not in known and len(known) == _MOST_PATTERNS:
+        del known[next(iter(known))]
+    known[pattern] = shown
 
 
 class Folding:

@@ -9,9 +9,9 @@ from event_recorder.trace.context import Context, Rows
 from event_recorder.trace.folding import Text
 from event_recorder.trace.wording import cell, keep_end, number, qualified
 
-_HEADINGS = ["layer", "type", "output", "mean", "std", "min", "max", "zeros", "saturated", ""]
+_HEADINGS = ["layer", "type", "output", "mean", "std", "min", "max", "zeros", "saturated", "usual std", "usual max", ""]
 #: The columns that hold numbers.
-_NUMERIC = tuple(range(3, 9))
+_NUMERIC = tuple(range(3, 11))
 _ORIGINS = {
     "operation": "made by {}",
     "earlier": "made at or before {}",
@@ -54,13 +54,19 @@ def loss_lines(rows: Rows, context: Context) -> Iterator[Text]:
 
 def origin_lines(rows: Rows, context: Context) -> Iterator[Text]:
     for row in rows:
-        layer = qualified(row.get("model"), keep_end(row.get("layer") or ""))
-        operation = " in ".join(filter(None, [row.get("operation"), layer])) or "?"
-        if context.is_news(row, (row["direction"], row["cause"], operation)):
-            text = _ORIGINS.get(row["cause"], "in {}").format(operation)
-            detail = f": {row['detail']}" if row.get("detail") else ""
-            where = short_location(row.get("location") or "?")
-            yield Text(f"NON-FINITE value {text}, {row['direction']}{detail}  ({where})", None)
+        if context.is_news(row, (row["direction"], row["cause"], _operation(row))):
+            yield Text(origin_text(row), None)
+
+
+def origin_text(row: Row) -> str:
+    text = _ORIGINS.get(row["cause"], "in {}").format(_operation(row))
+    detail = f": {row['detail']}" if row.get("detail") else ""
+    return f"NON-FINITE value {text}, {row['direction']}{detail}  ({short_location(row.get('location') or '?')})"
+
+
+def _operation(row: Row) -> str:
+    layer = qualified(row.get("model"), keep_end(row.get("layer") or ""))
+    return " in ".join(filter(None, [row.get("operation"), layer])) or "?"
 
 
 def _operand(row: Row, name: str) -> str:
@@ -68,9 +74,13 @@ def _operand(row: Row, name: str) -> str:
     return cell(row.get(f"{name}_shape")) + ("" if low is None else f" {number(low)} .. {number(high)}")
 
 
-def layer_table(rows: Rows, *, whole: bool) -> list[str]:
-    """A line for each call. Unless `whole`, a block like an earlier one is one line, if no NaN first shows in it."""
+def layer_table(rows: Rows, *, whole: bool, usual: Rows = ()) -> list[str]:
+    """A line for each call. Unless `whole`, a block like an earlier one is one line, if no NaN first shows in it.
+
+    `usual` holds the rows of an ordinary step, to be shown beside these.
+    """
     roots = _tree(rows)
+    usual_rows = {_identity(row): row for row in usual}
     first_broken = next((call for root in roots for call in root.walk() if call.row["nonfinite"]), None)
     table: list[list[str]] = []
 
@@ -86,13 +96,18 @@ def layer_table(rows: Rows, *, whole: bool) -> list[str]:
             if call.row["nonfinite"]:
                 count = f"{plural(int(call.row['nonfinite']), 'value')} NON-FINITE"
                 remarks.insert(0, f"{count}, first here" if call is first_broken else count)
-            table.append(["  " * indent + name, call.row["type"], *_output(call.row), "; ".join(remarks)])
+            numbers = _output(call.row) + _numbers(usual_rows.get(_identity(call.row), {}), "std", "max")
+            table.append(["  " * indent + name, call.row["type"], *numbers, "; ".join(remarks)])
             if not is_closed:
                 add(call.inner, call.row, indent + 1)
 
     add(roots, None, 0)
     headings = [heading if any(line[at] for line in table) else "" for at, heading in enumerate(_HEADINGS)]
     return aligned([headings, *table], right=_NUMERIC)
+
+
+def _identity(row: Row) -> Hashable:
+    return row["model"], row["layer"], row["call"]
 
 
 def _tree(rows: Rows) -> list[_Call]:
@@ -120,8 +135,11 @@ def _tensor(row: Row) -> str:
 
 
 def _output(row: Row) -> list[str]:
-    numbers = ["" if row[name] is None else number(row[name], 3) for name in ("mean", "std", "min", "max")]
-    return [_tensor(row), *numbers, *(_share(row[name]) for name in ("zeros", "saturated"))]
+    return [_tensor(row), *_numbers(row, "mean", "std", "min", "max"), _share(row["zeros"]), _share(row["saturated"])]
+
+
+def _numbers(row: Row, *names: str) -> list[str]:
+    return ["" if row.get(name) is None else number(row[name], 3) for name in names]
 
 
 def _share(share: float | None) -> str:

@@ -11,7 +11,7 @@ from event_recorder.trace.context import CONTEXT_TABLES, Context, Rows
 from event_recorder.trace.folding import Text
 from event_recorder.trace.layers import layer_lines, loss_lines, origin_lines
 from event_recorder.trace.tensors import tensor_lines
-from event_recorder.trace.wording import cell, change, handler_name, number
+from event_recorder.trace.wording import cell, change, handler_name, leap, number
 
 _NUMBER = re.compile(r"-?\d[\d.]*(e[-+]?\d+)?")
 
@@ -42,8 +42,15 @@ def _handlers(rows: Rows, context: Context) -> Iterator[Text]:
         yield _text(compared, f"  reads {listing(reads)}" if reads else "")
 
 
-def _steps(rows: Rows, _: Context) -> Iterator[Text]:
-    return (_text(f"step {row['function']}{_status(row)}") for row in rows)
+def _steps(rows: Rows, context: Context) -> Iterator[Text]:
+    for row in rows:
+        remark = "  (a plain step, recorded without its details)" if row.get("detailed") is False else ""
+        text = _text(f"step {row['function']}{_status(row)}", remark)
+        yield text._replace(key=None) if context.is_incident(row) else text
+
+
+def _incidents(rows: Rows, _: Context) -> Iterator[Text]:
+    return (Text(f"!! incident at iteration {row['iteration']}: {leap(row)}", None) for row in rows)
 
 
 def _backward_calls(rows: Rows, _: Context) -> Iterator[Text]:
@@ -168,6 +175,7 @@ _FUNCTIONS: dict[str, Callable[[Rows, Context], Iterator[Text]]] = {
     "update_stats": _update_stats,
     "metrics": _metrics,
     "errors": _errors,
+    "incidents": _incidents,
     "layers": layer_lines,
     "losses": loss_lines,
     "nonfinite_origins": origin_lines,

@@ -1,13 +1,13 @@
 """Indenting, choosing and folding the lines of a trace."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from event_recorder.schema import ITERATION_EVENTS, TABLES, Row
 from event_recorder.selection import Handlers, Ranges
 from event_recorder.text import printable
-from event_recorder.trace.context import CONTEXT_TABLES, Context, Rows
-from event_recorder.trace.folding import Folding, Line, Place
+from event_recorder.trace.context import CONTEXT_TABLES, Context, Rows, Step
+from event_recorder.trace.folding import Folding, Line, Place, Role
 from event_recorder.trace.lines import lines_of, position
 from event_recorder.trace.wording import handler_name
 
@@ -37,6 +37,7 @@ class Renderer:
     With `fold` it leaves out iterations that show nothing new, and `GET_BATCH` events that have no handlers.
     Without `events` it shows only what was computed, each line with its position.
     The layers of the `inspected` iterations are shown even if they are like earlier ones.
+    On a device an incident's row comes late, so a caller that knows the `incidents` gives them beforehand.
     """
 
     def __init__(
@@ -47,13 +48,14 @@ class Renderer:
         only: Handlers | None = None,
         events: bool = True,
         inspected: Ranges | None = None,
+        incidents: Collection[Step] = (),
     ) -> None:
         self._write, self._only, self._events = write, only, events
         patterns = only.patterns if only is not None else ()
         chosen_by_number = bool(patterns) and all(pattern.iterations for pattern in patterns)
         self._folding = Folding(self._print) if fold and not chosen_by_number else None
         self._quiet_events = _QUIET_EVENTS - {pattern.event for pattern in patterns} if fold else frozenset()
-        self._context = Context(fold=self._folding is not None, inspected=inspected)
+        self._context = Context(fold=self._folding is not None, inspected=inspected, incidents=incidents)
         self._calls: dict[int, _Call] = {}
         #: The `seq` of the latest call, by engine and depth. Only those can still get rows inside them.
         self._latest: dict[tuple[int | None, int], int] = {}
@@ -78,7 +80,7 @@ class Renderer:
             parent.inner_indent += 1
         follows_event = table == "steps" or (table == "dataloader_calls" and row["call"] != "load")
         indent = (parent.inner_indent if parent else 0) + int(follows_event)
-        lines = [Line(place, indent, text) for text in lines_of(table, rows, self._context)]
+        lines = [Line(place, indent, text, _role(table, row)) for text in lines_of(table, rows, self._context)]
         shown = chosen and not (table == "events" and row["event"] in self._quiet_events)
         if shown:
             self._show(table, row, lines)
@@ -115,6 +117,12 @@ class Renderer:
 
     def _print(self, line: Line) -> None:
         self._write("  " * line.indent + printable(line.content.text).rstrip())
+
+
+def _role(table: str, row: Row) -> Role:
+    if table == "steps" and row.get("detailed") is False:
+        return "plain step"
+    return "detail" if table in ("tensors", "state_changes") else "other"
 
 
 def _with_position(line: Line, row: Row) -> Line:

@@ -1,7 +1,9 @@
 """Numbers, handlers and parameters as people know them. The tables keep the stored names."""
 
+import math
 from collections.abc import Sequence
 
+from event_recorder.schema import Row
 from event_recorder.text import short_location
 
 #: Ignite's private handlers, by what the user attached.
@@ -69,3 +71,13 @@ def qualified(model: str | None, name: str) -> str:
     if not model or not name:
         return model or name
     return model + name if name.startswith("...") else f"{model}.{name}"
+
+
+def leap(row: Row) -> str:
+    """What a row of `incidents` says."""
+    if row["kind"] == "error":
+        return "the step raised"
+    if row["kind"] == "spike":
+        return f"the {row['quantity']} leapt to {number(row['value'], 3)} from about {number(row['usual'], 3)}"
+    value = row["value"]
+    return f"the {row['quantity']} turned {'infinite' if math.isinf(value) else 'NaN'}"

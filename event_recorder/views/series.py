@@ -10,6 +10,8 @@ import numpy as np
 
 from event_recorder.views import losses, metrics, optimizers, runs
 from event_recorder.views.curves import Curve, joined
+from event_recorder.views.gradients import gradient_norm
+from event_recorder.views.incidents import incidents
 from event_recorder.views.runs import EngineRun
 from event_recorder.views.tables import Tables, view
 
@@ -148,6 +150,18 @@ def loss_series(tables: Tables) -> list[Series]:
 @view
 def output_series(tables: Tables) -> list[Series]:
     return _of_main_runs(tables, losses.other_outputs)
+
+
+def norm_series(tables: Tables) -> list[Series]:
+    return _of_main_runs(tables, lambda tables, run: {"": gradient_norm(tables, run)})
+
+
+def incident_series(tables: Tables) -> list[Series]:
+    """Where the incidents lie. The values are their sizes."""
+    return course(tables).series(
+        (Source(""), "", one.run, Curve(np.array([one.at.seq]), np.array([one.at.iteration]), np.array([one.size])))
+        for one in incidents(tables)
+    )
 
 
 def final_loss(tables: Tables) -> Series | None:

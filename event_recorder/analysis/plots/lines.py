@@ -1,6 +1,6 @@
 """Losses, metrics and learning rates, of one recording or of several overlaid."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,16 @@ from event_recorder.errors import SettingError, optional
 from event_recorder.text import nearest, plural
 from event_recorder.views.curves import Curve, Floats, Ints, joined
 from event_recorder.views.metrics import without_class
-from event_recorder.views.series import SEARCH, Series, loss_series, metric_series, rate_series
+from event_recorder.views.series import (
+    SEARCH,
+    Series,
+    incident_series,
+    loss_series,
+    metric_series,
+    norm_series,
+    rate_series,
+)
+from event_recorder.views.tables import Tables
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,9 +38,25 @@ _NO_METRICS = "No metrics were recorded."
 
 
 def plot_loss(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
-    """Each loss of each run, with a cross where it is not finite. A noisy one is drawn with its running mean."""
-    overlay = {label: loss_series(tables) for label, tables in labelled(recording).items()}
-    return _draw(prepare(ax, "Loss"), overlay, "No loss was recorded.", smooth=True)
+    """Each loss of each run, with its incidents marked. A noisy one is drawn with its running mean."""
+    return _draw_with_incidents(prepare(ax, "Loss"), recording, loss_series, "No loss was recorded.")
+
+
+def plot_gradient_norm(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
+    """The total norm of the gradients that each step was taken with, with the incidents marked."""
+    return _draw_with_incidents(prepare(ax, "Gradient norm"), recording, norm_series, "No gradient was recorded.")
+
+
+def _draw_with_incidents(
+    ax: "Axes", recording: Recordings, series_of: Callable[[Tables], list[Series]], missing: str
+) -> "Axes":
+    processes = labelled(recording)
+    overlay = {label: series_of(tables) for label, tables in processes.items()}
+    marks = joined(series.curve for tables in processes.values() for series in incident_series(tables))
+    if len(marks) and any(overlay.values()):
+        heights = np.full(len(marks), 0.99)
+        ax.plot(marks.iteration, heights, "v", color=RED, transform=ax.get_xaxis_transform(), label="incident", ms=5)
+    return _draw(ax, overlay, missing, smooth=True)
 
 
 def plot_learning_rate(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
@@ -170,7 +195,7 @@ def _mark_non_finite(ax: "Axes", curve: Curve) -> None:
     broken = np.unique(curve.iteration[~np.isfinite(curve.values)])
     if len(broken):
         marks = broken[:: max(1, len(broken) // _BINS)]
-        heights = np.full(len(marks), 0.97)
+        heights = np.full(len(marks), 0.94)
         ax.plot(marks, heights, "x", color=RED, transform=ax.get_xaxis_transform(), label="non-finite")
 
 

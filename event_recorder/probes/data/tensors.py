@@ -192,7 +192,9 @@ class Batches(_Values):
         self._step_changes_batch: bool | None = None
 
     def before_step(self, batch: object) -> None:
-        self._is_noted = self.run.schedule.is_detailed and self.run.samples(Channel.DATA)
+        # On a device, an incident shows only when its batch is gone.
+        is_wanted = self.run.schedule.is_detailed or emit.has_used_device
+        self._is_noted = is_wanted and self.run.samples(Channel.DATA)
         if self._is_noted and batch is not None:
             self._note(batch)
 

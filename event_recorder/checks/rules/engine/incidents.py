@@ -1,0 +1,126 @@
+"""A loss or a gradient norm that leaps, and what was unusual at that step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow.compute as pc
+
+from event_recorder.checks.evidence import Evidence
+from event_recorder.checks.findings import Finding, Severity
+from event_recorder.checks.registry import rule
+from event_recorder.checks.samples import data_location, indices_of_step, leaf_name
+from event_recorder.schema import Channel
+from event_recorder.text import listing
+from event_recorder.trace.wording import number
+from event_recorder.views.incidents import Incident, incidents, next_step, worst_first
+from event_recorder.views.losses import losses
+from event_recorder.views.optimizers import is_rate_search, rate
+from event_recorder.views.tables import Row
+
+#: What is usual is taken from so many steps.
+_STEPS = 32
+
+
+@rule("spike", needs=Channel.OPTIM, tables="incidents", hint="Look at the samples of that batch.")
+def loss_or_gradient_leaps(run: Evidence, *, far: float = 4.0, worth_a_note: float = 10.0) -> Iterator[Finding]:
+    """A step's loss or gradient norm leaps out of its recent range. It is a warning if an input lay outside its usual
+    range by `far` times that range's width, or if the loss never came back. Otherwise it is a note, if the loss rose
+    `worth_a_note` times over. Data without a length, as in reinforcement learning, gets at most a note."""
+    spikes = [one for one in incidents(run) if one.kind == "spike" and not is_rate_search(run, one.run)]
+    ranked = worst_first(spikes)
+    if harmful := next((one for one in ranked if _is_harmful(run, one, far)), None):
+        yield _finding(run, "warning", harmful, len(spikes), far)
+    elif large := next((one for one in ranked if one.at.quantity == "loss" and one.size >= worth_a_note), None):
+        yield _finding(run, "note", large, len(spikes), far)
+
+
+def _finding(run: Evidence, severity: Severity, spike: Incident, count: int, far: float) -> Finding:
+    inputs = list(_far_inputs(run, spike, far))
+    sentences = [f"At iteration {spike.at.iteration} {spike}.", *inputs]
+    for unusual in (_new_rate, _place_in_the_run, _leaping_layers, _lasting_harm):
+        sentences += unusual(run, spike)
+    if count > 1:
+        sentences.append(f"There were {count} spikes in all.")
+    return Finding.of(
+        severity,
+        spike.run.engine,
+        " ".join(sentences) + indices_of_step(run, spike.at),
+        at=spike.at,
+        location=data_location(run, spike.at) if inputs else spike.run.location,
+        hint=next_step(run, spike),
+        evidence={"value": spike.at.value, "usual": spike.at.usual},
+    )
+
+
+def _is_harmful(run: Evidence, spike: Incident, far: float) -> bool:
+    given = run.first("dataloader_calls", ["lengths"], spike.run.where, call="load")
+    if given is None or min(given.lengths or [-1]) < 0:
+        return False
+    return any(_far_inputs(run, spike, far)) or (any(_lasting_harm(run, spike)) and not any(_new_rate(run, spike)))
+
+
+def _batch(run: Evidence, spike: Incident) -> Iterator[tuple[Row, list[Row]]]:
+    """Each leaf of the step's batch, with the same leaf in the latest steps that recorded one."""
+    for leaf in run.rows("tensors", ["path", "shape", "min", "max"], source="batch", **spike.step):
+        before = spike.run.where & (pc.field("iteration") < leaf.iteration) & (pc.field("source") == "batch")
+        latest = run.arrays("tensors", ["seq"], before, path=leaf.path).seq[-4 * _STEPS :]
+        if len(latest):
+            yield leaf, run.rows("tensors", ["shape", "min", "max"], seq=latest.tolist())
+
+
+def _far_inputs(run: Evidence, spike: Incident, far: float) -> Iterator[str]:
+    for leaf, earlier in _batch(run, spike):
+        bounds = np.array([(row.min, row.max) for row in earlier], float)
+        if leaf.min is None or not np.isfinite(bounds).all():
+            continue
+        # The same sample may have come before.
+        low, high = np.quantile(bounds[:, 0], 0.1), np.quantile(bounds[:, 1], 0.9)
+        if high > low and max(low - leaf.min, leaf.max - high) > far * (high - low):
+            found, usual = f"{number(leaf.min)} to {number(leaf.max)}", f"{number(low, 3)} to {number(high, 3)}"
+            yield f"{leaf_name(leaf.path)} held values from {found}, and usually from {usual}."
+
+
+def _new_rate(run: Evidence, spike: Incident) -> Iterator[str]:
+    rates = rate(run, spike.run)
+    recent = rates.values[rates.iteration <= spike.at.iteration][-_STEPS // 2 :]
+    if len(recent) and recent.max() > 2 * recent[: recent.argmax() + 1].min():
+        yield f"The learning rate had just risen from {number(recent.min(), 3)} to {number(recent.max(), 3)}."
+
+
+def _lasting_harm(run: Evidence, spike: Incident) -> Iterator[str]:
+    """Adversaries' losses, of which there are several, rise and fall for good reasons."""
+    curves = list(losses(run, spike.run).values())
+    if len(curves) != 1:
+        return
+    before = curves[0].values[curves[0].iteration < spike.at.iteration][-_STEPS:]
+    after = curves[0].values[curves[0].iteration > spike.at.iteration]
+    if len(before) and len(after) >= _STEPS:
+        level, final = np.median(before), np.median(after[-_STEPS:])
+        if final > 3 * level > 0:
+            yield f"The loss never came back: it ends at about {number(final, 3)}."
+
+
+def _place_in_the_run(run: Evidence, spike: Incident) -> Iterator[str]:
+    step = run.first("steps", [], **spike.step)
+    previous = run.first("steps", [], **spike.step | {"iteration": spike.at.iteration - 1})
+    if step is not None and previous is not None:
+        if run.first("state_loads", [], (pc.field("seq") > previous.seq) & (pc.field("seq") < step.seq)):
+            yield "It was the first step after a state was loaded."
+        if step.epoch != previous.epoch:
+            yield f"It was the first step of epoch {step.epoch}."
+    for leaf, earlier in _batch(run, spike):
+        if leaf.shape and (usual := np.median([row.shape[0] for row in earlier if row.shape] or [0])) > leaf.shape[0]:
+            yield f"The batch was short: {leaf.shape[0]} samples instead of {usual:.0f}."
+        return
+
+
+def _leaping_layers(run: Evidence, spike: Incident) -> Iterator[str]:
+    iteration = spike.at.iteration
+    window = spike.run.where & (pc.field("iteration") >= iteration - _STEPS) & (pc.field("iteration") <= iteration)
+    factors = {}
+    for (_, name), rows in run.groups("grad_stats", ["model", "parameter"], ["iteration", "norm"], window).items():
+        now, before = rows.norm[rows.iteration == iteration], rows.norm[rows.iteration < iteration]
+        if len(now) and len(before) and now[0] > 3 * np.median(before) > 0:
+            factors[name] = now[0] / np.median(before)
+    if leapt := [f"{name} ({factors[name]:,.0f} times)" for name in sorted(factors, key=lambda name: -factors[name])]:
+        yield f"The gradients rose most in {listing(leapt)}."

@@ -1,0 +1,114 @@
+"""`event-recorder replay`: choose a saved incident, and launch the script with a plan that leads to it."""
+
+import json
+import os
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from event_recorder.cli.launcher import launch
+from event_recorder.cli.output import print_json, print_lines
+from event_recorder.errors import RecorderError, SettingError, say
+from event_recorder.recording import Recording, load
+from event_recorder.reports import replay as report
+from event_recorder.storage.saved import Plan, Result, SavedIncident
+from event_recorder.text import listing
+from event_recorder.views.incidents import Incident, incidents, saving_command
+from event_recorder.views.runs import EngineRun, engine_names
+from event_recorder.views.tables import Tables, each_process
+
+
+def replay(args: Namespace) -> int:
+    """0 if the step reproduced, and 1 if it did not."""
+    if not args.program:
+        raise SettingError("give the command that trained, as in: event-recorder replay -- python train.py")
+    recording = load(args.path, attempt="latest" if args.attempt is None else args.attempt)
+    tables, incident, saved = _choose(recording, args.engine, args.iteration)
+    if saved.refusal:
+        raise RecorderError(f"iteration {saved.iteration} of {saved.engine} cannot be replayed: {saved.refusal}")
+    with tempfile.TemporaryDirectory(prefix="event-recorder-") as scratch:
+        folder = Path(scratch)
+        say(
+            f"replaying iteration {saved.iteration} of {saved.engine}, where {incident}. "
+            "The script's own set-up runs again, with its savers disarmed"
+        )
+        result = _launch(args, _plan(tables, incident, saved, args.pdb), folder)
+        if args.pdb:
+            return 0
+        processes = each_process(Recording(folder / "replay").reader)
+        replayed = next(process for process in processes if process.manifest.process == result.process)
+        summary = report.summarise(saved, tables, replayed, result)
+    if args.json:
+        print_json(summary)
+    else:
+        print_lines(report.describe(summary))
+    return int(not summary["reproduced"])
+
+
+def _choose(recording: Recording, engine: str | None, iteration: int | None) -> tuple[Tables, Incident, SavedIncident]:
+    """The worst of those that fit. Among equals the earliest is the cause."""
+    processes = each_process(recording.reader)
+    found = [(tables, one, one.saved) for tables in processes for one in incidents(tables) if one.saved]
+    if not found:
+        command = saving_command(processes[0].manifest)
+        raise RecorderError(f"no incident was saved in {recording.path}; this saves them: {command}")
+    name = engine and engine.strip().lower()
+    fitting = [
+        each for each in found if name in (None, each[2].engine.lower()) and iteration in (None, each[2].iteration)
+    ]
+    if not fitting:
+        steps = listing((f"iteration {saved.iteration} of {saved.engine}" for _, _, saved in found), 8)
+        raise SettingError(f"that step was not saved; these were: {steps}")
+    return min(fitting, key=lambda each: (-each[1].size, each[1].at.timestamp))
+
+
+def _plan(tables: Tables, incident: Incident, saved: SavedIncident, debugs: bool) -> Plan:
+    has_namesakes = list(engine_names(tables).values()).count(saved.engine) > 1
+    files = tables.totals("checkpoints", ["folder", "file"])
+    checkpoints = [str(Path(row.folder, row.file)) for row in files if row.folder and row.file]
+    return Plan(
+        file=str(saved.path.resolve()),
+        engine=saved.engine,
+        engine_id=saved.engine_id if has_namesakes else None,
+        callers=list(_callers(tables, incident.run)),
+        passes=saved.passes,
+        batch_size=len(saved.indices) if saved.indices and saved.is_in_order else None,
+        protected=[str(tables.reader.folder.path.resolve()), *checkpoints],
+        debugs=debugs,
+    )
+
+
+def _callers(tables: Tables, run: EngineRun) -> Iterator[list[str | None]]:
+    """From the run outwards: each handler or step that it lay inside."""
+    parent = run.start and run.start.parent_seq
+    while parent is not None:
+        handler = tables.first("handlers", seq=parent)
+        step = tables.first("steps", seq=parent)
+        if call := handler or step:
+            yield [call.engine, call.handler if handler else None]
+        row = call or tables.first("events", seq=parent) or tables.first("dataloader_calls", seq=parent)
+        if row is None:
+            return
+        parent = row.parent_seq
+
+
+def _launch(args: Namespace, plan: Plan, folder: Path) -> Result:
+    (folder / "plan.json").write_text(json.dumps(asdict(plan)))
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("IGNITE_DEV_DEBUG")}
+    variables |= {
+        "IGNITE_DEV_DEBUG": "1",
+        "IGNITE_DEV_DEBUG_DIR": str(folder),
+        "IGNITE_DEV_DEBUG_RUN": "replay",
+        "IGNITE_DEV_DEBUG_EVERY": "1",
+        "IGNITE_DEV_DEBUG_REPLAY": str(folder / "plan.json"),
+    }
+    ended = launch(args.program, variables, stdout=sys.stderr.fileno() if args.json else None)
+    if not (folder / "result.json").exists():
+        raise RecorderError(f"the script ended with status {ended.status} before it reached a step of {plan.engine}")
+    result = Result(**json.loads((folder / "result.json").read_bytes()))
+    if result.problem:
+        raise RecorderError(result.problem)
+    return result

@@ -1,0 +1,62 @@
+import itertools
+
+import torch
+from ignite.engine import Events
+
+from event_recorder.checks.rules.engine.incidents import loss_or_gradient_leaps
+from tests.checks.cases import faulty, healthy, twins
+from tests.checks.lab import Batch, Lab, batches, findings_of
+
+
+def with_one(changed, at=70, count=120):
+    data = batches(count)
+    data[at - 1] = changed(data[at - 1])
+    return data
+
+
+@twins(loss_or_gradient_leaps, iteration=70, says="batch.y held values from")
+def test_targets_in_another_unit(faulty):
+    Lab(lr=0.02).fit(1, with_one(lambda batch: Batch(batch.x, batch.y * (30 if faulty else 1))))
+
+
+@faulty(loss_or_gradient_leaps, iteration=130, says="The batch was short: 2 samples instead of 16", every="auto:256")
+def test_an_input_far_out_of_range_in_a_plain_step():
+    Lab(lr=0.02).fit(1, with_one(lambda batch: Batch(batch.x[:2] * 100, batch.y[:2] * 9), at=130, count=200))
+
+
+@faulty(loss_or_gradient_leaps, iteration=81, says="first step after a state was loaded", also=["not-learning"])
+def test_a_load_that_the_loss_never_gets_over():
+    lab = Lab()
+    untrained = {name: value.clone() for name, value in lab.net.state_dict().items()}
+
+    @lab.on(Events.ITERATION_COMPLETED(once=80))
+    def go_back():
+        lab.net.load_state_dict(untrained)
+        lab.optimizer.param_groups[0]["lr"] = 1e-4
+
+    lab.fit(1, batches(140))
+
+
+@faulty(loss_or_gradient_leaps, severity="note", says="The gradients rose most in")
+def test_a_leap_with_ordinary_inputs_is_a_note():
+    Lab().fit(1, with_one(lambda batch: Batch(batch.x, -batch.y)))
+
+
+@faulty(loss_or_gradient_leaps, severity="note", says="learning rate had just risen")
+def test_a_warm_restart_is_at_most_a_note():
+    lab = Lab()
+    schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(lab.optimizer, 100)
+    lab.add_event_handler(Events.ITERATION_COMPLETED, lambda: schedule.step())
+    lab.add_event_handler(Events.ITERATION_COMPLETED(once=99), lambda: setattr(schedule, "base_lrs", [0.6]))
+    lab.fit(1, batches(200))
+
+
+@healthy(loss_or_gradient_leaps)
+def test_a_rare_large_reward():
+    episodes = with_one(lambda batch: Batch(batch.x, batch.y * 30))
+    Lab(lr=0.02).run(itertools.chain(episodes), epoch_length=120)
+
+
+def test_the_hint_is_a_command_that_saves_it():
+    (finding,) = findings_of(Lab(lr=0.02).fit, 1, with_one(lambda batch: Batch(batch.x, batch.y * 30))).problems
+    assert "\n    IGNITE_DEV_DEBUG=1 IGNITE_DEV_DEBUG_SAVE=incidents python " in str(finding)
