@@ -13,6 +13,7 @@ _READERS = (
     "runtime.lanes.perf_counter",
     "runtime.rows.perf_counter",
     "probes.engine.dispatch.perf_counter",
+    "probes.engine.device_times.perf_counter",
 )
 
 

@@ -12,12 +12,13 @@ from event_recorder.storage.read.query import Filters
 from event_recorder.storage.reader import Readable, to_pandas
 from event_recorder.text import nearest
 from event_recorder.views import incidents as incident_views
+from event_recorder.views.devices import waiting
 from event_recorder.views.gradients import gradient_norm
 from event_recorder.views.losses import loss
 from event_recorder.views.optimizers import rate
 from event_recorder.views.runs import engine_names, runs_by_key
 from event_recorder.views.tables import RUN, Tables, each_process, floats
-from event_recorder.views.times import HANDLER, PARTS, epoch_times, handler_costs, loop_rows
+from event_recorder.views.times import HANDLER, PARTS, epoch_times, handler_costs, loop_rows, seconds_by_part
 
 #: The columns that tell one step from every other. Any table can be joined to `iterations` on them.
 ITERATION_KEY = ["process", *RUN, "iteration"]
@@ -56,6 +57,7 @@ def iterations(recording: Readable, engine: str | None = None) -> pd.DataFrame:
     """One row for each iteration of the outermost engines, or of the one named. Join it on `ITERATION_KEY`.
 
     `lr` is that of the first parameter group to step, and `grad_norm` covers all the optimizers that stepped.
+    On a GPU, `device_s` is the step's time there, and a wait for it counts towards `step_s`.
     """
     return _per_process(recording, lambda tables: _iterations(tables, engine), engine)
 
@@ -71,12 +73,17 @@ def _iterations(tables: Tables, engine: str | None) -> pd.DataFrame:
         for run, positions in positions_by_run.items():
             values[positions] = curve_of(tables, runs_by_key(tables)[run]).at(iteration[positions])
         rows[column] = values
+    rows[list(PARTS)] = 0.0
     for part, table in PARTS.items():
         chosen = loop_rows(table, engine)
         if table == "events":
             chosen &= pc.field("event").isin(sorted(ITERATION_EVENTS))
         totals = to_pandas(tables.arrow_totals(table, key, chosen, ns=("duration_ns", "sum")))
-        rows[part] = np.nan_to_num(floats(rows[key].merge(totals, "left", key).ns)) / 1e9
+        for name, seconds in seconds_by_part(tables, part, rows[key].merge(totals, "left", key), key, chosen).items():
+            rows[name] += seconds
+    if tables.count("device_times"):
+        on_device = to_pandas(tables.arrow_totals("device_times", key, ns=("step_ns", "sum")))
+        rows["device_s"] = floats(rows[key].merge(on_device, "left", key).ns) / 1e9
     return rows
 
 
@@ -114,12 +121,13 @@ def handler_times(recording: Readable) -> pd.DataFrame:
 
 
 def _handler_times(tables: Tables) -> pd.DataFrame:
-    ended = tables.groups("handlers", HANDLER, ["duration_ns", "iteration"], pc.field("status").isin(["ran", "raised"]))
+    columns = ["timestamp", "duration_ns", "iteration"]
+    ended = tables.groups("handlers", HANDLER, columns, pc.field("status").isin(["ran", "raised"]))
     rows = []
     for key, cost in handler_costs(tables).items():
         row = {**vars(cost), "engine_id": key[0], "handler_id": key[2]}
         if calls := ended.get(key):
-            seconds = calls.duration_ns / 1e9
+            seconds = (calls.duration_ns - waiting(tables, key[0], calls.timestamp, calls.duration_ns)) / 1e9
             statistics = [seconds.mean(), seconds.std(), *np.quantile(seconds, [0, 0.5, 0.99, 1])]
             row |= dict(zip(_STATISTICS, statistics, strict=True))
             row["slowest_iteration"] = calls.iteration[seconds.argmax()]

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -19,6 +18,8 @@ from event_recorder.text import listing
 from event_recorder.views.incidents import Incident, incidents, saving_command
 from event_recorder.views.runs import EngineRun, engine_names
 from event_recorder.views.tables import Tables, each_process
+
+_STDERR = 2
 
 
 def replay(args: Namespace) -> int:
@@ -75,7 +76,8 @@ def _plan(tables: Tables, incident: Incident, saved: SavedIncident, debugs: bool
         engine_id=saved.engine_id if has_namesakes else None,
         callers=list(_callers(tables, incident.run)),
         passes=saved.passes,
-        batch_size=len(saved.indices) if saved.indices and saved.is_in_order else None,
+        indices=saved.indices,
+        is_in_order=bool(saved.indices) and saved.is_in_order,
         protected=[str(tables.reader.folder.path.resolve()), *checkpoints],
         debugs=debugs,
     )
@@ -105,7 +107,7 @@ def _launch(args: Namespace, plan: Plan, folder: Path) -> Result:
         "IGNITE_DEV_DEBUG_EVERY": "1",
         "IGNITE_DEV_DEBUG_REPLAY": str(folder / "plan.json"),
     }
-    ended = launch(args.program, variables, stdout=sys.stderr.fileno() if args.json else None)
+    ended = launch(args.program, variables, stdout=_STDERR if args.json else None)
     if not (folder / "result.json").exists():
         raise RecorderError(f"the script ended with status {ended.status} before it reached a step of {plan.engine}")
     result = Result(**json.loads((folder / "result.json").read_bytes()))

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from event_recorder.compare.aspects import Aspect, aspects, clock_readings
 from event_recorder.compare.causes import Cause, find_causes
 from event_recorder.compare.mismatch import Pair, first_mismatch
-from event_recorder.compare.pairing import by_rank, first_iteration, their_times
+from event_recorder.compare.pairing import by_rank, first_iteration, shared_grid, their_times
 from event_recorder.compare.tolerances import Tolerance
 from event_recorder.errors import SettingError
 from event_recorder.schema import BUILTIN_EVENTS, Row
@@ -139,9 +139,11 @@ class _Comparison:
 
     def run(self) -> Difference:
         common = self._common_iterations() & self._common_engines()
+        detailed = common & self._detailed_in_both()
         found = []
         for aspect in self._comparable_aspects():
-            chosen = common & aspect.rows & self._shared_by_ranks(aspect) & self._without_clocks(aspect, common)
+            steps = detailed if aspect.table.is_detail else common
+            chosen = steps & aspect.rows & self._shared_by_ranks(aspect) & self._without_clocks(aspect, steps)
             if rows := first_mismatch(self._a, self._b, aspect.table.name, aspect.compared, chosen, self._tolerance):
                 found.append(_Mismatch(aspect, rows))
         if not found:
@@ -190,6 +192,13 @@ class _Comparison:
             return pc.scalar(True)
         self._notes.append(f"A begins at iteration {starts[0]} and B at {starts[1]}; compared from {max(starts)}")
         return pc.field("root_iteration") >= max(starts)
+
+    def _detailed_in_both(self) -> pc.Expression:
+        grid = shared_grid(*self._both)
+        if grid is None:
+            return pc.scalar(True)
+        self._notes.append("batch, output and state were compared only in the steps that both runs recorded in detail")
+        return grid
 
     def _common_engines(self) -> pc.Expression:
         """Rank 0 often validates alone."""

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
 
 from event_recorder.views.curves import Curve
 from event_recorder.views.losses import loss
@@ -15,6 +17,8 @@ from event_recorder.views.tables import AnyTables, Tables, grouped, view
 from event_recorder.views.times import Call, Times, call_times
 
 Name = TypeVar("Name", bound=Hashable)
+
+_MOST_ITERATIONS = 2**31
 
 
 def by_rank(processes: Iterable[AnyTables]) -> dict[tuple[int, int], AnyTables]:
@@ -136,3 +140,19 @@ def _their_metrics(ours: Tables, theirs: Tables) -> dict[str, Curve]:
         labels = renamed((series.label for series in own.get(name, [])), (series.label for series in namesakes))
         found |= {labels[series.label]: series.curve for series in namesakes}
     return found
+
+
+def shared_grid(a: Tables, b: Tables) -> pc.Expression | None:
+    """A filter that leaves out the steps that either run left plain. None if there are none."""
+    steps = [tables.table("steps", ["engine", "root_iteration", "iteration", "detailed"]) for tables in (a, b)]
+    rows = pd.concat([own.astype({"engine": str}) for own in steps]).dropna(subset=["root_iteration", "iteration"])
+    rows["key"] = rows.root_iteration * _MOST_ITERATIONS + rows.iteration
+    key = pc.field("root_iteration") * _MOST_ITERATIONS + pc.field("iteration")
+    grid = None
+    for engine, own in rows.groupby("engine"):
+        plain = own.key[~own.detailed.fillna(True).astype(bool)]
+        if len(plain):
+            kept = key.isin(np.setdiff1d(own.key.to_numpy(np.int64), plain.to_numpy(np.int64)))
+            is_outside = pc.coalesce((pc.field("engine") != engine) | (pc.field("iteration") == 0), pc.scalar(True))
+            grid = (is_outside | kept) if grid is None else grid & (is_outside | kept)
+    return grid

@@ -7,6 +7,7 @@ import os
 import pdb
 import pickle
 import sys
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,8 +23,9 @@ from event_recorder.introspect.python.frames import file_and_line, is_users
 from event_recorder.introspect.torch.layers import tensors_in
 from event_recorder.introspect.torch.optimizers import parameters_of
 from event_recorder.introspect.torch.samples import nonfinite_positions
-from event_recorder.live.packing import Types, pack
+from event_recorder.live.packing import Types, pack, unpack
 from event_recorder.live.sample_losses import sample_losses
+from event_recorder.live.sample_order import sample_order
 from event_recorder.live.step_state import State, StepState
 from event_recorder.probes.hooks import Observer
 from event_recorder.probes.run import Run
@@ -119,13 +121,19 @@ class Replay(Observer):
         run.doing = "step"  # so that the handlers of the step's own events run again
         self._restore(run)
         batch = run.engine.state.batch
-        size = self._plan.batch_size or next((len(leaf) for _, leaf in tensors_in(batch) if leaf.ndim), 0)
-        result = Result(broken=nonfinite_positions(batch, size))
-        try:
+        indices = self._plan.indices or []
+        leading = next((len(leaf) for _, leaf in tensors_in(batch) if leaf.ndim), 0)
+        size = len(indices) if self._plan.is_in_order else leading
+        result = Result(broken=nonfinite_positions(batch, size), order=indices if self._plan.is_in_order else None)
+        # The user's code may raise in either. What the first pass showed stands all the same.
+        with suppress(Exception):
             if self._plan.passes and size:
                 result.losses = sample_losses(partial(step, run.engine, batch), batch, size, self._plan.passes)
-        except Exception:  # the step raised before its loss, or cannot be run twice; the first pass stands
-            pass
+        with suppress(Exception):
+            if result.order is None and size == len(indices):
+                result.order = sample_order(
+                    run.engine.state.dataloader, indices, unpack(self._saved["batch"], self._types)
+                )
         self._exit(result)
 
     def _exit(self, result: Result) -> NoReturn:

@@ -38,6 +38,7 @@ _MODULES = (
     "checkpoints.loads",
     "metrics.objects",
     "checkpoints.snapshots",
+    "engine.device_times",
     "model.layers",  # last, so that it follows the step and no other probe
 )
 

@@ -16,6 +16,7 @@ from event_recorder.schema import MAIN_TABLES, TABLES
 from event_recorder.storage.reader import Reader
 from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten
 from event_recorder.trace.wording import handler_name, keep_end, number, parameter_labels, qualified
+from event_recorder.views.devices import device_time
 from event_recorder.views.gradients import frozen_parameters, gradient_totals
 from event_recorder.views.incidents import Incident, incidents
 from event_recorder.views.outcome import errors, outcome
@@ -30,6 +31,10 @@ _ALTERATIONS = {
     "fake_data": "the data was fake: the first batch over and over (IGNITE_DEV_DEBUG_FAKE_DATA)",
     "skip": "handlers were skipped: {} (IGNITE_DEV_DEBUG_SKIP)",
     "stop_after": "it was told to stop after {} (IGNITE_DEV_DEBUG_STOP_AFTER)",
+}
+_LIMITS = {
+    "device": "The GPU is the limit: the host waits for it.",
+    "host": "The host is the limit: the GPU keeps up with it.",
 }
 _MOST_CHECKPOINTS = 10
 _MOST_WARNINGS = 8
@@ -135,6 +140,7 @@ def summarise(recording: Reader, *, always_check: bool = False) -> tuple[Summary
     rows = {name: reader.row_count(name) for name in TABLES}
     findings = run_checks(reader) if always_check or sum(rows.values()) <= MOST_ROWS_CHECKED else None
     seconds = epoch_times(main, None)[[*PARTS, "other_s", "wall_s"]].sum()
+    device = device_time(main)
     summary = {
         **headline(reader),
         "outcome": outcome(processes),
@@ -146,6 +152,7 @@ def summarise(recording: Reader, *, always_check: bool = False) -> tuple[Summary
         "errors": _errors(processes),
         "incidents": [_incident(one, tables) for tables in processes for one in incidents(tables)],
         "time": {name: float(total) for name, total in seconds.items()},
+        "device": device and vars(device),
         "handlers": [vars(cost) for cost in handler_costs(main).values() if cost.calls][:5],
         "gradients": _gradients(main),
         "checkpoints": records(kept_checkpoints(reader)),
@@ -191,6 +198,7 @@ def describe(summary: Summary, findings: Findings | None) -> Iterator[str]:
         "Checkpoints kept": _checkpoint_lines(summary["checkpoints"]),
         "Engines": _engine_lines(summary["engines"]),
         f"Time ({duration(summary['time']['wall_s'])})": _time_lines(summary["time"]),
+        "On the GPU": device_lines(summary["device"]),
         "Slowest handlers": _handler_lines(summary["handlers"]),
         "Gradients": [printable(line) for line in gradient_lines(summary["gradients"])],
         "Python warnings": list(_warning_lines(summary["warnings"])),
@@ -247,6 +255,16 @@ def _time_lines(seconds: dict[str, float]) -> list[str]:
     parts = [*PARTS, "other_s"] if wall else []
     rows = [[part.removesuffix("_s"), duration(seconds[part]), f"{seconds[part] / wall:.0%}"] for part in parts]
     return aligned(rows, right=(1, 2))
+
+
+def device_lines(device: Summary | None) -> list[str]:
+    if device is None:
+        return []
+    parts = f"{duration(device['backward_s'])} in backward and {duration(device['optimizer_s'])} in the optimizer"
+    return [
+        f"The steps took {duration(device['step_s'])}, with {parts}.",
+        f"It sat idle for {duration(device['idle_s'])} between steps. {_LIMITS[device['limit']]}",
+    ]
 
 
 def _handler_lines(handlers: list[dict[str, Any]]) -> list[str]:

@@ -69,7 +69,6 @@ def _samples(saved: SavedIncident, result: Result) -> list[Summary]:
     """The worst first. Under batch norm, one sample with a NaN makes every loss NaN, so inputs count before losses."""
     losses: dict[int, float | None] = dict.fromkeys(result.broken)
     losses |= dict(enumerate(result.losses or ()))
-    indices = saved.indices if saved.is_in_order else None
 
     def badness(position: int) -> tuple[bool, bool, float]:
         loss = losses[position] or 0.0
@@ -77,7 +76,7 @@ def _samples(saved: SavedIncident, result: Result) -> list[Summary]:
 
     return [
         {
-            "index": indices and indices[position],
+            "index": result.order and result.order[position],
             "loss": _unscaled(losses[position], saved),
             "position": position,
             "has_nonfinite_input": position in result.broken,

@@ -20,6 +20,8 @@ _warned: ByIdentity[bool] = ByIdentity()
 
 def report(what: str, error: Exception) -> None:
     raise_if_interruption(error)
+    if type(error).__name__ == "OutOfMemoryError":  # torch's: the run needs that memory, so a measurement is skipped
+        return
     if strict and isinstance(error, RecorderError):
         raise error
     iteration = local.lane.scope.root.iteration

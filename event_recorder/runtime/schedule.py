@@ -109,8 +109,8 @@ class Schedule:
         if self._measured < _MEASURED_STEPS:
             return
         affordable_share = _AFFORDABLE * self._duration / (self._cost or 1e-9)
-        stride = 1 if affordable_share >= 1 else 2 * BURST
-        while BURST / stride > affordable_share and stride < LARGEST_STRIDE:
+        stride = 1
+        while min(BURST / stride, 1) > affordable_share and stride < LARGEST_STRIDE:
             stride *= 2
         self.stride = stride
         self._measured, self._cost, self._duration = 0, 0.0, 0.0

@@ -32,6 +32,7 @@ MAIN = (
         ),
         sampled=True,
         grouped=True,
+        is_detail=True,
         trace=BY_FUNCTION,
         compared=(
             Compared("batch", *_COMPARED, order=3, part=(Channel.DATA, "batch")),

@@ -70,6 +70,8 @@ class Table:
     measured: tuple[Column, ...] = ()
     #: `IGNITE_DEV_DEBUG_EVERY` thins it out.
     sampled: bool = False
+    #: A plain step leaves it out.
+    is_detail: bool = False
     #: Its rows last for a while, and others lie inside them.
     is_call: bool = False
     #: One call writes several rows, which share a `call_seq`.

@@ -109,6 +109,7 @@ MAIN = (
             Column("before_number", "float", "The old value, if it is a single number"),
             Column("after_number", "float", "The new value, if it is a single number"),
         ),
+        is_detail=True,
         trace=BY_FUNCTION,
         compared=(Compared("state", ("key", "handler", "after_text"), ("after_number",), order=7),),
     ),
@@ -141,6 +142,20 @@ EVIDENCE = (
             Column("size", "float", "How far it rose, in multiples of that median; infinite unless it is a spike"),
         ),
         trace=BY_FUNCTION,
+    ),
+    Table(
+        "device_times",
+        Channel.EVENTS,
+        "Step on a CUDA device, by the device's own clock; null until the device has finished it",
+        (),
+        (
+            Column("step_ns", "int", "From the step's beginning to its end"),
+            Column("backward_ns", "int", "In its backward passes"),
+            Column("optimizer_ns", "int", "In its optimizers' steps"),
+            Column("lag_ns", "int", "How much further the device fell behind the host within the step, at most"),
+            Column("gap_ns", "int", "Since the end of the step before. Unless a handler gave it work, it sat idle"),
+            Column("host_gap_ns", "int", "The same by the host's clock. For the difference, the device was still busy"),
+        ),
     ),
     Table(
         "accesses",

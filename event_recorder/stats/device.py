@@ -4,13 +4,16 @@ Tensors of one shape are stacked as the rows of a float32 workspace, and each op
 arithmetic is left to the host, which has float64.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from time import monotonic
 
 import numpy as np
 import torch
 
+from event_recorder.introspect.torch.devices import free_bytes
 from event_recorder.stats.blocks import blocks
 from event_recorder.stats.columns import MAX, MEAN, MIN, NONFINITE, NORM, STATISTICS, STD, Floats
 from event_recorder.stats.numbers import Numbers
@@ -18,6 +21,11 @@ from event_recorder.stats.pooling import pooled
 
 #: The one large temporary. Seven of a transformer's 1024 x 4096 matrices fit in it.
 WORKSPACE_BYTES = 112 * 2**20
+_SMALLEST_WORKSPACE_BYTES = 2**20
+_ASK_EVERY_S = 2.0
+
+#: When each device was last asked, and how many bytes it had free.
+_free: dict[torch.device, tuple[float, int | None]] = {}
 
 
 def widest(tensor: torch.Tensor) -> torch.dtype:
@@ -31,16 +39,34 @@ def add_statistics(numbers: Numbers, tensors: Sequence[tuple[int, torch.Tensor]]
     for row, tensor in tensors:
         dtype = torch.float64 if tensor.dtype in (torch.float64, torch.complex128) else torch.float32
         groups[tensor.device, dtype].append((row, tensor.detach() if tensor.requires_grad else tensor))
-    for (_, dtype), members in groups.items():
-        rows: list[int] = []
-        sizes: list[int] = []
-        results = []
-        for stack_rows, stack in _stacks(members, WORKSPACE_BYTES // dtype.itemsize):
-            rows += stack_rows
-            sizes += [stack[0].numel()] * len(stack)
-            results.append(_reduce(stack, dtype))
-        columns = [torch.cat(column) for column in zip(*results, strict=True)] if len(results) > 1 else results[0]
-        numbers.expect(torch.cat(columns, dim=1), partial(_finish, rows, np.array(sizes, np.float64)))
+    for (device, dtype), members in groups.items():
+        try:
+            _add_group(numbers, members, dtype, _workspace_bytes(device) // dtype.itemsize)
+        except torch.cuda.OutOfMemoryError:  # these rows stay null
+            _free.pop(device, None)
+
+
+def _workspace_bytes(device: torch.device) -> int:
+    """A run that just fits must still fit. Asking the driver is slow, so its answer is used for a while."""
+    asked_at, free = _free.get(device, (-math.inf, None))
+    if monotonic() - asked_at > _ASK_EVERY_S:
+        free = free_bytes(device)
+        _free[device] = monotonic(), free
+    if free is None:
+        return WORKSPACE_BYTES
+    return min(WORKSPACE_BYTES, max(free // 4, _SMALLEST_WORKSPACE_BYTES))
+
+
+def _add_group(numbers: Numbers, members: list[tuple[int, torch.Tensor]], dtype: torch.dtype, capacity: int) -> None:
+    rows: list[int] = []
+    sizes: list[int] = []
+    results = []
+    for stack_rows, stack in _stacks(members, capacity):
+        rows += stack_rows
+        sizes += [stack[0].numel()] * len(stack)
+        results.append(_reduce(stack, dtype))
+    columns = [torch.cat(column) for column in zip(*results, strict=True)] if len(results) > 1 else results[0]
+    numbers.expect(torch.cat(columns, dim=1), partial(_finish, rows, np.array(sizes, np.float64)))
 
 
 def _stacks(members: list[tuple[int, torch.Tensor]], capacity: int) -> Iterator[tuple[list[int], list[torch.Tensor]]]:

@@ -61,7 +61,8 @@ class Plan:
     #: Each engine that the sought one runs inside, with the handler that leads on. None stands for its step.
     callers: list[list[str | None]]
     passes: int
-    batch_size: int | None
+    indices: list[int] | None
+    is_in_order: bool
     #: The files that the script must not change, besides any that are named like checkpoints.
     protected: list[str]
     debugs: bool
@@ -75,5 +76,7 @@ class Result:
     problem: str | None = None
     #: For each sample in the batch: its own loss, times the scaler's scale.
     losses: list[float] | None = None
+    #: For each sample in the batch: its index in the data set.
+    order: list[int] | None = None
     #: The positions of the samples with NaN or infinity.
     broken: list[int] = field(default_factory=list)

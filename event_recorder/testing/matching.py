@@ -149,6 +149,11 @@ class Matcher:
         return pc.field(column) == name
 
     def _state_filter(self, selector: Selector) -> pc.Expression:
+        if plain := Tables(self.reader, keeps=False).first("steps", [], detailed=False):
+            raise failure(
+                f"{selector!r} cannot be told: state changes were not recorded in plain steps, the first of which is "
+                f"iteration {plain.iteration} of {plain.engine}. Record with every=1, or IGNITE_DEV_DEBUG_EVERY=1."
+            )
         keys = {*ENGINE_KEYS, *_REQUESTS, *self._distinct("state_changes", "key").key}
         keys |= set(self.reader.table("accesses", ["key"], [("access", "in", ["read", "write"])]).key.dropna())
         # These change all the time or inside, which is not recorded: `assert_never` would pass by accident.

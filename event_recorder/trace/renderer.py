@@ -122,7 +122,7 @@ class Renderer:
 def _role(table: str, row: Row) -> Role:
     if table == "steps" and row.get("detailed") is False:
         return "plain step"
-    return "detail" if table in ("tensors", "state_changes") else "other"
+    return "detail" if TABLES[table].is_detail else "other"
 
 
 def _with_position(line: Line, row: Row) -> Line:

@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 from event_recorder.schema import BUILTIN_EVENTS
 from event_recorder.storage.reader import to_pandas
 from event_recorder.views.curves import Floats
+from event_recorder.views.devices import waits_by
 from event_recorder.views.runs import engine_names, registrations, run_calls
-from event_recorder.views.tables import IN_ENGINE, OUTERMOST, RUN, Row, Tables, grouped, view
+from event_recorder.views.tables import IN_ENGINE, OUTERMOST, RUN, Row, Tables, floats, grouped, view
 
 #: The parts of an engine's time, and the table whose rows make up each. An event lasts as long as its handlers.
 PARTS = {"data_s": "dataloader_calls", "step_s": "steps", "handlers_s": "events"}
@@ -65,8 +66,19 @@ def _part_by_epoch(tables: Tables, part: str, engine: str | None) -> pd.DataFram
         end=(END, "max"),
     )
     rows = to_pandas(totals)
-    seconds = dict.fromkeys(PARTS, 0.0) | {part: rows.ns.fillna(0).astype(float) / 1e9}
+    seconds = seconds_by_part(tables, part, rows, [*RUN, "epoch"], loop_rows(table, engine))
     return rows.assign(**seconds, iterations=rows.calls if table == "steps" else 0)
+
+
+def seconds_by_part(tables: Tables, part: str, totals: pd.DataFrame, key: list[str], where: Any) -> dict[str, Floats]:
+    """What the `ns` of one part's totals add to each part: a wait for the device is the step's time."""
+    seconds = {name: np.zeros(len(totals)) for name in PARTS}
+    seconds[part] = np.nan_to_num(floats(totals.ns)) / 1e9
+    if part != "step_s" and tables.count("device_times"):
+        waits = totals[key].merge(waits_by(tables, PARTS[part], key, where), "left", key)
+        seconds["step_s"] = np.nan_to_num(floats(waits.wait_ns)) / 1e9
+        seconds[part] -= seconds["step_s"]
+    return seconds
 
 
 @view
@@ -79,16 +91,22 @@ def handler_totals(tables: Tables) -> list[Row]:
 
 @view
 def handler_costs(tables: Tables) -> dict[tuple[int, str, int], Row]:
-    """By `HANDLER`, the slowest first. `self_s` leaves out the engines that it ran and the events that it fired."""
+    """By `HANDLER`, the slowest first. `self_s` leaves out the engines that it ran and the events that it fired.
+
+    Neither it nor `total_s` counts a wait for the device.
+    """
     by_handler = grouped(handler_totals(tables), *HANDLER)
     first_calls = tables.rows(
         "handlers", [*HANDLER, "handler", "location"], seq=[own[0].seq for own in by_handler.values()]
     )
     inside = _nanoseconds_inside(tables)
+    waits = {}
+    if tables.count("device_times"):
+        waits = waits_by(tables, "handlers", HANDLER, IN_ENGINE).set_index(list(HANDLER)).wait_ns.to_dict()
     found = {}
     for key, (first,) in grouped(first_calls, *HANDLER).items():
         ended = [row for row in by_handler[key] if row.status in ("ran", "raised")]
-        total = sum(row.ns for row in ended) / 1e9
+        total = (sum(row.ns for row in ended) - waits.get(key, 0)) / 1e9
         found[key] = Row(
             engine=engine_names(tables).get(first.engine_id),
             event=first.event,

@@ -11,6 +11,7 @@ import torch
 import event_recorder as er
 from event_recorder import analysis
 from event_recorder.cli.signals import Exit
+from event_recorder.live.sample_order import sample_order
 from tests.support import needs_cpu_scaler
 
 #: A shuffled, augmented run. In its fourth epoch the sample 77 is read wrongly, in the way that the argument says.
@@ -41,8 +42,8 @@ optimizer = torch.optim.Adam([*model.parameters(), *skip.parameters()], 0.02)
 generator = np.random.default_rng(1)
 
 def loss_of(x, y):
-    noisy = x + 0.01 * (np.random.randn() + random.random() + generator.normal())
-    return nn.functional.cross_entropy(model(noisy) + skip(x), y)
+    noisy = x * (1 + 0.01 * (np.random.randn() + random.random() + generator.normal()))
+    return nn.functional.cross_entropy(model(x) + skip(noisy), y)
 
 def step(engine, batch):
     optimizer.zero_grad()
@@ -216,6 +217,30 @@ trainer.run(torch.utils.data.DataLoader(samples, **options), 5)
     assert len((tmp_path / "steps").read_text()) == 5 * 24
 
 
+def test_a_monai_workflow(script, replay):
+    pytest.importorskip("monai")
+    source = """
+import monai, torch
+from ignite.engine import Events
+from monai.transforms import Compose, EnsureTyped, Lambdad, RandFlipd, RandGaussianNoised
+monai.utils.set_determinism(0)
+images = torch.rand(96, 1, 8, 8)
+data = [{"image": image, "label": (image > 0.5).float()} for image in images]
+transform = Compose([EnsureTyped(["image", "label"]), RandGaussianNoised("image"), RandFlipd(["image", "label"])])
+loader = monai.data.DataLoader(monai.data.Dataset(data, transform), batch_size=4, shuffle=True)
+net = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 1), torch.nn.Dropout(0.1), torch.nn.Conv2d(4, 1, 1))
+optimizer, loss = torch.optim.Adam(net.parameters(), 0.05), torch.nn.BCEWithLogitsLoss()
+saver = monai.handlers.CheckpointSaver("checkpoints", {"net": net}, save_interval=1, save_final=True)
+trainer = monai.engines.SupervisedTrainer("cpu", 4, loader, net, optimizer, loss, train_handlers=[saver])
+trainer.add_event_handler(monai.engines.IterationEvents.LOSS_COMPLETED, lambda: trainer.state.batch["image"].meta)
+trainer.on(Events.EPOCH_STARTED(once=4))(lambda: data[77]["image"].mul_(-300))
+trainer.run()
+"""
+    script(source, "spike", SAVE="incidents")
+    found = as_json(replay("spike", "--json"))
+    assert (found["reproduced"], found["samples"][0]["index"]) == (True, 77)
+
+
 def test_what_stands_in_the_way_gets_one_line(script, replay, tmp_path):
     def problem(source, *options):
         (tmp_path / "train.py").write_text(source)
@@ -292,3 +317,16 @@ def test_each_rank_saves_its_own(job, tmp_path):
     job(MANY + "Engine(step).run(sizes[:200])", SAVE="incidents")
     found = analysis.incidents(er.load(tmp_path / "ignite_debug"))
     assert len(set(found.saved.dropna())) == 2
+
+
+@pytest.mark.parametrize("augments", [False, True])
+def test_a_collate_function_that_sorts_and_pads(augments):
+    class Words(torch.utils.data.Dataset):
+        def __getitem__(self, index):
+            return torch.full([1 + index % 5], float(index)) + augments * torch.rand(1)
+
+    def collate(words):
+        return {"ids": torch.nn.utils.rnn.pad_sequence(sorted(words, key=len), batch_first=True)}
+
+    loader = torch.utils.data.DataLoader(Words(), batch_sampler=[[9, 3, 5, 1]], collate_fn=collate)
+    assert sample_order(loader, [9, 3, 5, 1], next(iter(loader))) == (None if augments else [5, 1, 3, 9])

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from event_recorder.stats import device
 from event_recorder.stats.columns import NONFINITE, NORM, STATISTICS
-from event_recorder.stats.numbers import Numbers
+from event_recorder.stats.numbers import Numbers, is_null
 from event_recorder.stats.summary import summarise
 
 MB = 10**6
@@ -104,3 +104,20 @@ def test_the_users_context_makes_no_difference(path, dtype, context):
     with context():
         found = summarise(tensors, fingerprints=True).result()
     assert found.tolist() == summarise(tensors, fingerprints=True).result().tolist()
+
+
+def test_the_workspace_shrinks_with_free_memory_and_running_out_skips_the_measurement(monkeypatch):
+    monkeypatch.setattr("event_recorder.introspect.torch.tensors.HOST_DEVICES", set())
+    monkeypatch.setattr(device, "_free", {})
+    monkeypatch.setattr(device, "free_bytes", lambda _: 8 * MB)
+    room, reduce = 2 * MB, device._reduce
+
+    def reduce_within_room(stack, dtype):
+        if sum(tensor.numel() for tensor in stack) * dtype.itemsize > room:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        return reduce(stack, dtype)
+
+    monkeypatch.setattr(device, "_reduce", reduce_within_room)
+    assert summarise([torch.ones(4 * MB)]).result()[0, NORM] == pytest.approx(2000)
+    room = 0
+    assert is_null(summarise([torch.ones(4 * MB)]).result()).all()

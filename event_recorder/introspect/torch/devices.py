@@ -1,6 +1,6 @@
 """Asking accelerators. Each question names its device: torch's default is the current one, often not the model's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,25 @@ def accelerators_of(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
 def backend_of(device: torch.device) -> Any:
     """`torch.cuda` or its like. None for a lazy device, which any question may force to execute."""
     return None if device.type in LAZY_DEVICES else vars(torch).get(device.type)
+
+
+def has_started_cuda() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
+def timing_events(devices: Iterable[torch.device]) -> Callable[[], Any] | None:
+    """A function that records a timing event in the first CUDA device's current stream. None without one."""
+    device = next((device for device in devices if device.type == "cuda"), None)
+    if device is None:
+        return None
+    return lambda: torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """What a new tensor could take: free on the device, or cached by torch. None unless it is a CUDA device."""
+    if device.type != "cuda":
+        return None
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 def memory_of(devices: Iterable[torch.device]) -> Memory | None:

@@ -180,8 +180,7 @@ def _dispatch(loop: Loop, event: _Event, handlers: list[Entry], extra: Arguments
         # The next handler's record, or the event's end, ends this call.
         if watch is not None and watch.is_looking:
             lane.call(call.site_id, watch.call, (call.actor, function, arguments), False)
-        elif watch is not None and call.actor.may_write and 2 * call.actor.changes < loop.schedule.steps:
-            # In a plain step, a handler that sets a metric or stops the run now and then is still watched.
+        elif watch is not None and call.actor.may_write and call.actor.is_watched_in_plain_steps(loop.schedule.steps):
             lane.call(call.site_id, watch.during, (watch.call, (call.actor, function, arguments)), False)
         else:
             lane.call(call.site_id, function, arguments, False)

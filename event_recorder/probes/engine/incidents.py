@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Hashable
+from statistics import median
 
 from event_recorder.probes.hooks import Incident, Probe, register
 from event_recorder.probes.moments import announce
@@ -43,9 +44,21 @@ class _Range:
         if self._until_refresh and value <= self.limit:
             return
         self._until_refresh = _REFRESH
-        ordered = sorted(self._values)
+        ordered = _since_it_settled(list(self._values))
         self.level = level = ordered[len(ordered) // 2]
-        self.limit = level + max(_TIMES_THE_SPREAD * (ordered[-2] - level), self._least_rise * abs(level))
+        high = ordered[-2] if len(ordered) >= _WINDOW // 2 else ordered[-1]  # few values show little of the tail
+        self.limit = level + max(_TIMES_THE_SPREAD * (high - level), self._least_rise * abs(level))
+
+
+def _since_it_settled(values: list[float]) -> list[float]:
+    """In order of size. While the loss falls fast, its earlier values would hide a leap."""
+    while len(values) >= 2 * _REFRESH:
+        older, newer = values[: len(values) // 2], values[len(values) // 2 :]
+        level = median(newer)
+        if median(older) - level <= abs(level) / 2:
+            break
+        values = newer
+    return sorted(values)
 
 
 class Incidents(Probe):

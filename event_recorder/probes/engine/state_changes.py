@@ -46,6 +46,12 @@ class Actor:
     #: In how many calls it was seen to change something.
     changes: int = 0
 
+    def is_watched_in_plain_steps(self, steps: int) -> bool:
+        """One that sets a metric or stops the run now and then is. One that writes in most steps no longer is."""
+        if 2 * self.changes > steps:
+            self.may_write = False
+        return self.may_write
+
 
 class _Described(NamedTuple):
     """What is needed of a value, without the value."""

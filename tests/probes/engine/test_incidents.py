@@ -85,7 +85,7 @@ def test_incidents_are_bounded_and_keep_the_first_and_the_worst():
 def test_every_view_tells_of_it(cli, tmp_path):
     recording = recorded(train, 500, every="auto:256")
     assert "iteration 176  the loss leapt to" in recording.show()
-    assert "samples 700, 701, 702, 703" in recording.report()
+    assert "samples 700, 701, 702, 703" in str(recording.report())
     trace = recording.trace()
     assert "!! incident at iteration 176: the loss leapt" in trace
     assert "iterations 2-175 (x 174) like the one before" in trace

@@ -27,10 +27,12 @@ def loss_or_gradient_leaps(run: Evidence, *, far: float = 4.0, worth_a_note: flo
     range by `far` times that range's width, or if the loss never came back. Otherwise it is a note, if the loss rose
     `worth_a_note` times over. Data without a length, as in reinforcement learning, gets at most a note."""
     spikes = [one for one in incidents(run) if one.kind == "spike" and not is_rate_search(run, one.run)]
-    ranked = worst_first(spikes)
-    if harmful := next((one for one in ranked if _is_harmful(run, one, far)), None):
+    saved_first = sorted(spikes, key=lambda one: one.saved is None)
+    if harmful := next((one for one in saved_first if _is_harmful(run, one, far)), None):
         yield _finding(run, "warning", harmful, len(spikes), far)
-    elif large := next((one for one in ranked if one.at.quantity == "loss" and one.size >= worth_a_note), None):
+    elif large := next(
+        (one for one in worst_first(spikes) if one.at.quantity == "loss" and one.size >= worth_a_note), None
+    ):
         yield _finding(run, "note", large, len(spikes), far)
 
 

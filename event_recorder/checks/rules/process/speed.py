@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -10,14 +9,19 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import IN_ENGINE, EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.schema import BUILTIN_EVENTS, ITERATION_EVENTS, Channel
+from event_recorder.schema import ITERATION_EVENTS, Channel
 from event_recorder.text import duration
-from event_recorder.views.tables import Row, grouped
+from event_recorder.views.curves import Floats
+from event_recorder.views.devices import waiting
+from event_recorder.views.runs import engine_names
+from event_recorder.views.tables import Row
+from event_recorder.views.times import handler_costs
 
 _OUTERMOST = IN_ENGINE & pc.field("parent_seq").is_null()
 #: A busy machine stalls a few fetches, and so raises their mean but not their median. It does not raise it this far
 #: above the floor, as workers do that deliver several batches at once after each wait.
 _CLEARLY = 5
+_TIMES = ["seq", "timestamp", "duration_ns"]
 _HANDLER_HINT = "Run it less often, as with Events.ITERATION_COMPLETED(every=100), or move its waiting to a thread."
 
 
@@ -52,66 +56,43 @@ def fetches_take_the_time(
     """Waiting for batches takes a share of `share` of the run, `min_seconds` s in all and `min_seconds_each` s a batch,
     over at least `min_batches` batches. The longest wait is left out, since workers have to start once."""
     fetches = _OUTERMOST & (pc.field("call") == "next") & (pc.field("status") == "ran")
-    engines = run.totals(
-        "dataloader_calls",
-        ["engine", "engine_id"],
-        fetches,
-        ns=("duration_ns", "sum"),
-        longest=("duration_ns", "max"),
-        batches=("seq", "count"),
-    )
-    for row in engines:
-        steady = (row.ns - row.longest) / 1e9
-        if row.batches < min_batches or steady < max(min_seconds, min_seconds_each * row.batches):
+    for (engine_id,), calls in run.groups("dataloader_calls", ["engine_id"], _TIMES, fetches).items():
+        seconds = _own_seconds(run, engine_id, calls)
+        steady = seconds.sum() - seconds.max()
+        wall = _wall_seconds(run, engine_id)
+        if len(seconds) < min_batches or steady < max(min_seconds, share * wall):
             continue
-        waiting, wall = row.ns / 1e9, _wall_seconds(run, row.engine_id)
-        step = _loop_seconds(run, "steps").get(row.engine_id, 0) / row.batches
-        if steady >= share * wall and (
-            steady >= _CLEARLY * min_seconds_each * row.batches or _median_fetch(run, fetches, row) >= min_seconds_each
-        ):
+        if steady >= min_seconds_each * len(seconds) * (1 if np.median(seconds) >= min_seconds_each else _CLEARLY):
+            step = _loop_seconds(run, "steps").get(engine_id, 0) / len(seconds)
             yield Finding.warning(
-                row.engine,
-                f"Waiting for data takes {waiting / wall:.0%} of {duration(wall)}: {duration(waiting / row.batches)} a "
-                f"batch, against {duration(step)} for the step.",
-                at=row,
-                location=run.run_location(row.engine_id),
-                evidence={"data_s": waiting, "wall_s": wall, "batches": row.batches},
+                engine_names(run)[engine_id],
+                f"Waiting for data takes {seconds.sum() / wall:.0%} of the run's {duration(wall)}: on average "
+                f"{duration(seconds.mean())} a batch, against {duration(step)} for the step.",
+                at=Row(engine=engine_names(run)[engine_id]),
+                location=run.run_location(engine_id),
+                evidence={"data_s": seconds.sum(), "wall_s": wall, "batches": len(seconds)},
             )
 
 
-def _median_fetch(run: Evidence, fetches: Any, row: Row) -> float:
-    return (
-        float(np.median(run.arrays("dataloader_calls", ["duration_ns"], fetches, engine_id=row.engine_id).duration_ns))
-        / 1e9
-    )
+def _own_seconds(run: Evidence, engine_id: int, calls: Row) -> Floats:
+    """A wait for the device is never the fault of the call that met it."""
+    own: Floats = (calls.duration_ns - waiting(run, engine_id, calls.timestamp, calls.duration_ns)) / 1e9
+    return own
 
 
 def _slow_handlers(run: Evidence, share: float, min_seconds: float, min_seconds_each: float) -> Iterator[Row]:
-    """With `own_s`, which leaves out the engines that it ran and the events that it fired, `median_s` and `share`."""
-    for row in run.handler_totals:
-        if row.status != "ran" or row.calls < 3 or row.ns / 1e9 < min_seconds:
+    """Rows of `handler_costs`, with `median_s`, `wall_s` and `share`."""
+    for (engine_id, event, handler_id), cost in handler_costs(run).items():
+        if cost.calls < 3 or cost.self_s < max(min_seconds, min_seconds_each * cost.calls / 2):
             continue
         wall = _wall_seconds(run)
-        if not wall or row.ns / 1e9 < share * wall:
+        if not wall or cost.self_s < share * wall:
             continue
-        own = {"engine_id": row.engine_id, "event": row.event, "handler_id": row.handler_id, "status": "ran"}
-        calls = run.arrays("handlers", ["seq", "duration_ns"], **own)
-        own_s = row.ns / 1e9 - _seconds_inside(run, set(calls.seq.tolist()))
-        median_s = float(np.median(calls.duration_ns)) / 1e9
+        calls = run.arrays("handlers", _TIMES, engine_id=engine_id, event=event, handler_id=handler_id, status="ran")
+        median_s = float(np.median(_own_seconds(run, engine_id, calls))) if len(calls.seq) else 0.0
         trains = run.first("backward_calls", [], parent_seq=calls.seq[:100].tolist()) is not None
-        if own_s >= max(min_seconds, share * wall) and median_s >= min_seconds_each and not trains:
-            first = run.row_at("handlers", calls.seq[0])
-            assert first is not None
-            yield Row(**vars(first), calls=row.calls, own_s=own_s, median_s=median_s, wall_s=wall, share=own_s / wall)
-
-
-def _seconds_inside(run: Evidence, calls: set[int]) -> float:
-    inside = 0
-    for rows in grouped((row for row in run.runs if row.parent_seq in calls), "engine_id").values():
-        inside += sum(end.timestamp - start.timestamp for start, end in zip(rows[::2], rows[1::2], strict=False))
-    is_custom = ~pc.field("event").isin(BUILTIN_EVENTS)
-    fired = run.arrays("events", ["duration_ns"], is_custom, parent_seq=calls)
-    return float(inside + np.nansum(fired.duration_ns)) / 1e9
+        if median_s >= min_seconds_each and not trains:
+            yield Row(**vars(cost), median_s=median_s, wall_s=wall, share=cost.self_s / wall)
 
 
 def _slow_handler(row: Row, is_fault: bool, remark: str = "") -> Finding:
@@ -122,7 +103,7 @@ def _slow_handler(row: Row, is_fault: bool, remark: str = "") -> Finding:
         f"times, and its median call took {duration(row.median_s)}.{remark}",
         at=Row(engine=row.engine),
         location=row.location,
-        evidence={"self_s": row.own_s, "wall_s": row.wall_s, "calls": row.calls},
+        evidence={"self_s": row.self_s, "wall_s": row.wall_s, "calls": row.calls},
     )
 
 
@@ -131,12 +112,13 @@ def iteration_handler_takes_the_time(
     run: Evidence, *, share: float = 0.4, min_seconds: float = 0.4, min_seconds_each: float = 0.004
 ) -> Iterator[Finding]:
     """A handler of an iteration's event takes a share of `share` of the run, `min_seconds` s in all and
-    `min_seconds_each` s a call. With a GPU it is a note, as the handler may only be waiting for the step."""
+    `min_seconds_each` s a call. A wait for a GPU does not count. On another accelerator, where it cannot be told apart,
+    this is a note."""
     for row in _slow_handlers(run, share, min_seconds, min_seconds_each):
         if row.event not in ITERATION_EVENTS:
             continue
-        if _uses_accelerator(run):
-            remark = " It may only be waiting for the GPU to finish the step; IGNITE_DEV_DEBUG_PROFILE tells."
+        if _uses_accelerator(run) and not run.count("device_times"):
+            remark = " It may only be waiting for the device to finish the step; IGNITE_DEV_DEBUG_PROFILE tells."
             yield _slow_handler(row, False, remark)
         else:
             yield _slow_handler(row, True)
@@ -186,10 +168,10 @@ def each_step_takes_longer(
 
 
 def _has_steady_batches(run: Evidence, training: EngineRun) -> bool:
-    """They hold arrays, and those of the last steps are no larger than those of the first."""
+    """They hold arrays, and those of the last quarter's steps are no larger than those of the first."""
     arrays = training.where & (pc.field("source") == "batch") & pc.field("device").is_valid()
     began = training.start.iteration if training.start else 0
-    stretches = pc.field("iteration") <= began + 16, pc.field("iteration") > began + training.steps - 16
+    stretches = pc.field("iteration") <= began + 16, pc.field("iteration") > began + training.steps * 3 // 4
     first, last = (
         max((math.prod(row.shape) for row in run.rows("tensors", ["shape"], arrays & stretch)), default=0)
         for stretch in stretches

@@ -43,12 +43,15 @@ def test_a_leap_with_ordinary_inputs_is_a_note():
 
 
 @faulty(loss_or_gradient_leaps, severity="note", says="learning rate had just risen")
-def test_a_warm_restart_is_at_most_a_note():
+def test_a_rate_that_starts_again_is_at_most_a_note():
     lab = Lab()
-    schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(lab.optimizer, 100)
+
+    def rate(step):
+        return {100: 30, 101: 30}.get(step, 1 - step / 200)
+
+    schedule = torch.optim.lr_scheduler.LambdaLR(lab.optimizer, rate)
     lab.add_event_handler(Events.ITERATION_COMPLETED, lambda: schedule.step())
-    lab.add_event_handler(Events.ITERATION_COMPLETED(once=99), lambda: setattr(schedule, "base_lrs", [0.6]))
-    lab.fit(1, batches(200))
+    lab.fit(1, batches(160))
 
 
 @healthy(loss_or_gradient_leaps)
