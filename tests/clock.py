@@ -4,7 +4,9 @@ With torch loaded, one garbage collection takes 0.2 s, and a busy machine stalls
 sleeping takes time.
 """
 
+import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,4 +34,5 @@ def steady_clock(monkeypatch):
 
     for reader in _READERS:
         monkeypatch.setattr(f"event_recorder.{reader}", read)
+    monkeypatch.setattr(subprocess, "time", SimpleNamespace(sleep=time.sleep))  # it waits for real processes
     monkeypatch.setattr(time, "sleep", sleep)

@@ -11,7 +11,7 @@ import nbformat
 import pytest
 
 import event_recorder as er
-from event_recorder.cli.parser import build_parser
+from event_recorder.cli.parser import parse
 from event_recorder.settings import VARIABLES
 from tests.support import needs
 
@@ -99,7 +99,7 @@ def test_commands_and_variables_are_valid():
     assert len(lines) > 20
     for words in (shlex.split(line, comments=True) for line in lines):
         if words[0] == "event-recorder":
-            build_parser().parse_args(words[1:])
+            parse(words[1:])
         for name, _, value in (word.partition("=") for word in words if word.startswith("IGNITE_")):
             VARIABLES[name][1](value)
 

@@ -93,7 +93,7 @@ class Schedule:
             # An epoch's last batch is often smaller, which tells the batch axis from one of the same size.
             return step <= _FIRST_INSPECTED or step & (step - 1) == 0 or step == epoch_length
         if step == 1:
-            return self.watches_run or self.steps - self._last_inspected >= _INSPECTION_GAP
+            return is_milestone(self._runs, 4) or self.steps - self._last_inspected >= _INSPECTION_GAP
         return self.steps & (self.steps - 1) == 0
 
     def note_incident(self) -> None:

@@ -21,6 +21,6 @@ def test_the_report_is_self_contained_and_keeps_names_as_text(cli, tmp_path, pro
         assert page.locator("h2").all_inner_texts() == headings
         assert "swallowed-exception" in page.locator(".finding.error").first.inner_text()
         assert HOSTILE in page.locator("pre").last.inner_text()
-        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True] * 7
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 100)") == [True] * 8
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400

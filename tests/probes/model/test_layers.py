@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import event_recorder as er
 from event_recorder import analysis
 from event_recorder.errors import SettingError
-from event_recorder.probes.model.schedule import Schedule
+from event_recorder.runtime.schedule import Schedule
 from tests.support import TRAINING, posix_only, recorded, rows, run_steps, validated_training
 
 
@@ -77,7 +77,9 @@ def test_inspections_grow_with_the_logarithm_of_a_run_and_stay_rare_over_many_sh
         schedule, count = Schedule(), 0
         for _ in range(runs):
             schedule.begin_run()
-            count += sum(schedule.begin_step(None) for _ in range(steps))
+            for _ in range(steps):
+                schedule.begin_step(None, thins=True, is_requested=False)
+                count += schedule.is_inspected
         return count
 
     assert (inspected(1, 2000), inspected(1, 20_000)) == (12, 16)
