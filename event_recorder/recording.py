@@ -11,7 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from event_recorder.checks import Findings, Rule, run_checks
-from event_recorder.checks.config import Thresholds
+from event_recorder.checks.config import Config, Thresholds
+from event_recorder.checks.registry import all_rules
 from event_recorder.compare.diff import Difference, diff
 from event_recorder.errors import RecordingError, RecordingWarning, SettingError
 from event_recorder.reports import overview
@@ -194,12 +195,20 @@ class Recording:
         thresholds: Thresholds | None = None,
     ) -> Findings:
         """What is wrong with the training, the worst first. `checks.run_checks` describes the arguments."""
+        if baseline is None:
+            baseline = Config.load(all_rules(rules)).baseline or None
+        return self._check(ignore, rules=rules, baseline=baseline, fail_on=fail_on, thresholds=thresholds)
+
+    def _check(self, ignore: str | Iterable[str], baseline: "Baselines | None" = None, **options: Any) -> Findings:
         good = None if baseline is None else without(baselines_in(baseline), self)
-        return run_checks(self, ignore, rules=rules, baseline=good, fail_on=fail_on, thresholds=thresholds)
+        return run_checks(self, ignore, baseline=good, **options)
 
     def assert_healthy(self, ignore: str | Iterable[str] = (), **options: Any) -> None:
-        """`check`, with these arguments, finds no error and no warning, and there were steps to look at."""
-        if failures := self.check(ignore, **options).failures:
+        """`check`, with these arguments, finds no error and no warning, and there were steps to look at.
+
+        A test's training is not the one that the project's `baseline` is for, so that setting does not apply.
+        """
+        if failures := self._check(ignore, **options).failures:
             raise AssertionError("\n\n".join(["Expected healthy training.", *map(str, failures)]))
         if not any(len(part) for part in self.chunks("steps", ["seq"])):
             raise AssertionError("assert_healthy has nothing to look at: no step was recorded.")

@@ -1,6 +1,6 @@
 """Folding effects into their causes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from event_recorder.checks.findings import Finding, led_to, worst
@@ -69,9 +69,8 @@ def _with_effects(cause: Finding, effects: list[Finding]) -> Finding:
     return replace(cause, severity=severity, message=message, effects=tuple(effects))
 
 
-def with_ruled_out(symptom: Finding, rules: Sequence[Rule], doubtful: Collection[str]) -> Finding:
-    """Say which causes were looked for and not found. `doubtful` kinds were found, or not fully checked."""
-    kinds = sorted({rule.kind for rule in rules if symptom.kind in rule.explains} - {*doubtful})
+def with_ruled_out(symptom: Finding, kinds: list[str]) -> Finding:
+    """Say which causes were looked for and not found."""
     if not kinds:
         return symptom
     effects = led_to([effect for effect in symptom.effects if effect.severity != "note"])

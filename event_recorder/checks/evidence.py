@@ -72,10 +72,18 @@ class Evidence(Tables):
         """How the outermost runs ended."""
         return {one.outcome for one in self.engine_runs if not one.nested} or {"unfinished"}
 
-    @view
-    def run_location(self, engine_id: int) -> str | None:
-        """The user's line that last ran this engine."""
-        return next((one.location for one in reversed(self.engine_runs) if one.engine_id == engine_id), None)
+    def run_location(self, engine: str | int | None, engine_run: int | None = None) -> str | None:
+        """The user's line that ran the engine with this name or id: for this run of it, or else at last."""
+        own = [one for one in self.engine_runs if engine in (one.engine, one.engine_id)]
+        chosen = [one for one in own if one.engine_run == engine_run] or own
+        return next((one.location for one in reversed(chosen)), None)
+
+    def has_any(self, name: str) -> bool:
+        """Whether a `table` has a row, or a `table.column` a value other than null, zero and false."""
+        table, _, column = name.partition(".")
+        if not column:
+            return self.count(table) > 0
+        return any(any(part[column].to_pylist()) for part in self.parts(table, [column]))
 
     @view
     def outermost_engines(self, engine: str) -> frozenset[str]:

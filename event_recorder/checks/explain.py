@@ -1,6 +1,6 @@
 """A kind of finding in words, from its rules' docstrings: for `check --explain` and for docs/checks.md."""
 
-import inspect
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -28,9 +28,10 @@ def describe(kind: str, rules: Sequence[Rule]) -> str:
     if kind == NOT_CHECKED:
         return _filled(_NOT_CHECKED)
     own = [rule for rule in rules if rule.kind == kind]
+    bullet = "- " if len(own) > 1 else ""
     paragraphs = []
     for hint, routes in grouped(own, "hint").items():
-        paragraphs.append("\n".join(_filled(_route(rule), bullet=len(own) > 1) for rule in routes))
+        paragraphs.append("\n".join(_filled(_route(rule), bullet) for rule in routes))
         if hint:
             paragraphs.append(_filled(f"Fix: {hint}"))
     if effects := sorted({effect for rule in own for effect in rule.explains} - {kind}):
@@ -40,11 +41,13 @@ def describe(kind: str, rules: Sequence[Rule]) -> str:
 
 def _route(rule: Rule) -> str:
     """The docstring, with each threshold's value at its first mention. "A share of" becomes a percentage."""
-    text = " ".join((inspect.getdoc(rule.function) or rule.name.replace("_", " ")).split())
+    text = rule.description
     for name, value in rule.thresholds.items():
-        shown = f"{value:g}" if isinstance(value, int | float) else repr(value)
-        if f"a share of `{name}`" in text:
-            text = text.replace(f"a share of `{name}`", f"{value * 100:g}% (`{name}` = {shown})", 1)
+        shown = repr(value)
+        if isinstance(value, int | float):
+            shown = f"{value:g}"
+        if rule.takes_share(name):
+            text = re.sub(f"[Aa] share of `{name}`", f"{value * 100:g}% (`{name}` = {shown})", text, count=1)
         elif f"`{name}`" in text:
             text = text.replace(f"`{name}`", f"{shown} (`{name}`)", 1)
         else:
@@ -52,8 +55,8 @@ def _route(rule: Rule) -> str:
     return text
 
 
-def _filled(text: str, bullet: bool = False) -> str:
-    first, rest = ("- ", "  ") if bullet else ("", "")
+def _filled(text: str, bullet: str = "") -> str:
+    indent = " " * len(bullet)
     return textwrap.fill(
-        text, _WIDTH, initial_indent=first, subsequent_indent=rest, break_long_words=False, break_on_hyphens=False
+        text, _WIDTH, initial_indent=bullet, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )

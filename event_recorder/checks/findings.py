@@ -10,13 +10,14 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from event_recorder.text import listing, printable, shorten
+from event_recorder.text import listing, plural, printable
 
 Severity = Literal["error", "warning", "note"]
 #: The worst first.
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 NOT_CHECKED = "not-checked"
-_WIDTH, _MOST_EFFECTS = 110, 5
+_WIDTH = 110
+_MOST_EFFECTS = 5
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Finding:
     ) -> "Finding":
         """`at` is the row where it first shows, which gives the engine, its run, the iteration and the optimizer.
 
+        Without a `location`, it has that of the row, or else the line that ran the engine.
         `about` narrows what it concerns, as in `{"parameter": names}`.
         """
         if severity not in SEVERITIES:
@@ -71,17 +73,17 @@ class Finding:
         concerned = {sort: frozenset(things) for sort, things in (about or {}).items()}
         if cell("optimizer_id") is not None:
             concerned.setdefault("optimizer", frozenset([cell("optimizer_id")]))
-        iteration = cell("root_iteration" if hasattr(at, "root_iteration") else "iteration")
+        iteration = _whole(getattr(at, "root_iteration", cell("iteration")))
         return cls(
             kind="",
             severity=severity,
             subject=str(subject),
             engine=cell("engine"),
-            iteration=None if iteration is None else int(iteration),
-            location=_plain(location),
+            iteration=iteration,
+            location=_plain(location) or cell("location"),
             message=str(message),
             hint=hint or "",
-            engine_run=None if cell("engine_run") is None else int(cell("engine_run")),
+            engine_run=_whole(cell("engine_run")),
             evidence={str(name): _plain(value) for name, value in (evidence or {}).items()},
             about=concerned,
         )
@@ -107,15 +109,14 @@ class Finding:
 
     def __str__(self) -> str:
         lines = [f"{self.severity}: {self.kind}: {self.subject}"]
-        place = [self.engine, None if self.iteration is None else f"iteration {self.iteration}", self.location]
-        if any(place):
-            lines.append("  " + ", ".join(part for part in place if part))
+        if place := _joined(self.engine, _when(self), self.location):
+            lines.append(f"  {place}")
         if self.source:
             lines.append(f"    > {self.source}")
         problems = [effect for effect in self.effects if effect.severity != "note"]
         lines += _wrapped(self.message.removesuffix(led_to(problems)))
         for effect in problems[:_MOST_EFFECTS]:
-            lines += _wrapped(f"It led to {_mention(effect)}: {shorten(effect.message, 180)}", "    ")
+            lines += _wrapped(f"It led to {_mention(effect)}: {effect.message}", "    ")
         if self.hint:
             advice, *commands = self.hint.split("\n")  # a command must stay on one line, to be copied
             lines += [*_wrapped(f"Fix: {advice}"), *(f"    {command}" for command in commands)]
@@ -133,6 +134,8 @@ class Findings(list[Finding]):
 
     #: The mildest severity that fails a check.
     fail_on: Severity = "warning"
+    #: How many rules ran.
+    checks = 0
 
     @property
     def problems(self) -> list[Finding]:
@@ -144,9 +147,18 @@ class Findings(list[Finding]):
         """The findings that are as bad as `fail_on`, or worse."""
         return [finding for finding in self if SEVERITIES.index(finding.severity) <= SEVERITIES.index(self.fail_on)]
 
+    @property
+    def all_clear(self) -> str:
+        """What can be said of a run without problems. It is no proof of health."""
+        if any(finding.kind != NOT_CHECKED for finding in self):
+            return f"{plural(self.checks, 'check')} ran, and none gave an error or a warning."
+        return f"{plural(self.checks, 'check')} ran, and none fired."
+
     def __repr__(self) -> str:
-        verdict = [] if self.problems else ["No fault found."]
-        return "\n\n".join([*verdict, *map(str, self)])
+        paragraphs = list(map(str, self))
+        if not self.problems:
+            paragraphs.insert(0, self.all_clear)
+        return "\n\n".join(paragraphs)
 
     def _repr_html_(self) -> str:
         return _preformatted(repr(self))
@@ -158,12 +170,24 @@ def led_to(effects: Sequence[Finding]) -> str:
 
 
 def _mention(effect: Finding) -> str:
-    when = "" if effect.iteration is None else f", iteration {effect.iteration}"
-    return f"{effect.kind} ({effect.subject}{when})"
+    return f"{effect.kind} ({_joined(effect.subject, _when(effect))})"
+
+
+def _when(finding: Finding) -> str | None:
+    return None if finding.iteration is None else f"iteration {finding.iteration}"
+
+
+def _joined(*parts: str | None) -> str:
+    return ", ".join(filter(None, parts))
 
 
 def worst(severities: Iterable[Severity]) -> Severity:
     return min(severities, key=SEVERITIES.index)
+
+
+def _whole(value: Any) -> int | None:
+    number = _plain(value)
+    return None if number is None else int(number)
 
 
 def _plain(value: Any) -> Any:

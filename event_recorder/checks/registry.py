@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from event_recorder.checks.findings import NOT_CHECKED, Finding
+from event_recorder.checks.kinds import KINDS, Kind
 from event_recorder.errors import SettingError
 from event_recorder.schema import Channel
 
@@ -39,10 +40,18 @@ class Rule:
         return getattr(self.function, "__name__", self.kind)
 
     @property
+    def description(self) -> str:
+        return " ".join((inspect.getdoc(self.function) or self.name.replace("_", " ")).split())
+
+    @property
     def thresholds(self) -> dict[str, Any]:
         """The function's keyword-only defaults."""
         parameters = inspect.signature(self.function).parameters.values()
         return {one.name: one.default for one in parameters if one.kind is one.KEYWORD_ONLY}
+
+    def takes_share(self, threshold: str) -> bool:
+        """Whether a threshold lies between 0 and 1, as its docstring says."""
+        return f"share of `{threshold}`" in self.description
 
     def __call__(self, run: Any, **thresholds: Any) -> Iterable[Finding]:
         return self.function(run, **thresholds)
@@ -62,7 +71,8 @@ def rule(
 ) -> Callable[[RuleFunction], Rule]:
     """Make a rule of a function that takes an `Evidence` and yields `Finding`s.
 
-    Its docstring is its documentation, and its keyword-only defaults are thresholds that users can set.
+    Its docstring is its documentation, and its keyword-only defaults are thresholds that users can set. A rule of a
+    built-in kind has what `kinds.py` declares for it, and these arguments add to that.
 
     Args:
         kind: Such as `dead-relu`. Several rules may share one.
@@ -80,15 +90,29 @@ def rule(
     if not isinstance(needs, Channel):
         raise SettingError(f"a rule's needs are channels, such as Channel.OPTIM | Channel.GRADS: not {needs!r}")
 
+    declared = KINDS.get(kind, Kind())
+
     def make(function: RuleFunction) -> Rule:
-        effects = frozenset(_words(explains))
-        return Rule(kind, function, needs, _words(tables), effects, hint, symptom, root, across_ranks, baseline)
+        return Rule(
+            kind=kind,
+            function=function,
+            needs=needs | declared.needs,
+            tables=_words(tables),
+            explains=frozenset(_words(explains) + _words(declared.explains)),
+            hint=hint or declared.hint,
+            symptom=symptom or declared.symptom,
+            root=root,
+            across_ranks=across_ranks,
+            baseline=baseline,
+        )
 
     return make
 
 
 def _words(given: str | Iterable[str]) -> tuple[str, ...]:
-    return tuple(given.split() if isinstance(given, str) else given)
+    if isinstance(given, str):
+        return tuple(given.split())
+    return tuple(given)
 
 
 def rules_in(source: object) -> list[Rule]:

@@ -10,8 +10,9 @@ from event_recorder.checks.causes import Found, fold, with_ruled_out
 from event_recorder.checks.config import Config, Thresholds
 from event_recorder.checks.evidence import Evidence
 from event_recorder.checks.findings import SEVERITIES, Finding, Findings
+from event_recorder.checks.kinds import KINDS, Kind
 from event_recorder.checks.registry import Rule, all_rules, installed_rules
-from event_recorder.checks.source import source_line
+from event_recorder.checks.source import kinds_ignored_at, source_line
 from event_recorder.storage.reader import Readable
 from event_recorder.text import listing
 
@@ -43,20 +44,22 @@ def run_checks(
     reader = recording.pinned()
     processes = [Evidence(process) for process in reader.each_process()]
     chosen = screening.choose(reader, processes)
-    _attach_baselines(chosen, list(baseline) if isinstance(baseline, Iterable) else [baseline] if baseline else [])
+    _attach_baselines(chosen, baseline)
 
     runner = _Runner(config)
     runner.run(chosen, jobs(processes))
-    findings = runner.causes()
+    findings = runner.causes(chosen[0])
     findings.sort(key=lambda one: (SEVERITIES.index(one.severity), one.iteration is None, one.iteration or 0))
     notes = [*runner.notes(), *limits.of_recording(reader, chosen), *limits.of_screening(chosen, processes)]
     result = Findings([*findings, *(note for note in notes if not config.ignores(note))])
-    result.fail_on = config.fail_on
+    result.fail_on = config.fail_on or "warning"
+    result.checks = len(runner.ran)
     return result
 
 
-def _attach_baselines(processes: Sequence[Evidence], baselines: Sequence[Readable]) -> None:
-    for baseline in baselines:
+def _attach_baselines(processes: Sequence[Evidence], given: Readable | Iterable[Readable] | None) -> None:
+    baselines = given if isinstance(given, Iterable) else [given]
+    for baseline in filter(None, baselines):
         ranks = [Evidence(process) for process in baseline.pinned().each_process()]
         by_rank = {rank.manifest.global_rank: rank for rank in reversed(ranks)}
         for process in processes:
@@ -78,7 +81,10 @@ def jobs(processes: Sequence[Evidence]) -> list[list[Evidence]]:
 class _Runner:
     def __init__(self, config: Config) -> None:
         self._config = config
+        self.ran: set[Rule] = set()
         self._found: dict[_Key, Found] = {}
+        #: The kinds that were found, whether or not they are ignored.
+        self._fired: set[str] = set()
         self._ranks: set[int] = set()
         self._seen_on: dict[_Key, set[int]] = {}
         self._unchecked = limits.Unchecked()
@@ -87,36 +93,47 @@ class _Runner:
     def run(self, processes: Sequence[Evidence], distributed: Sequence[list[Evidence]]) -> None:
         self._ranks = {process.manifest.global_rank for process in processes}
         for rule in self._config.rules:
-            if rule.baseline and not processes[0].baselines:
-                continue
-            for subject in distributed if rule.across_ranks else processes:
-                process = subject if isinstance(subject, Evidence) else subject[0]
-                try:
-                    if self._unchecked.admits(rule, process):
-                        for finding in rule(subject, **self._config.thresholds_of(rule)) or ():
-                            self._keep(_complete(finding, rule, process), rule, process)
-                except Exception as error:
-                    self._crashes.setdefault(rule, _crash_note(rule, error))
+            if rule.across_ranks:
+                for job in distributed:
+                    self._apply(rule, job, job[0], self._ranks)
+            elif processes[0].baselines or not rule.baseline:
+                for process in processes:
+                    self._apply(rule, process, process, {process.manifest.global_rank})
 
-    def _keep(self, finding: Finding, rule: Rule, process: Evidence) -> None:
+    def _apply(self, rule: Rule, subject: object, process: Evidence, ranks: set[int]) -> None:
+        try:
+            if self._unchecked.admits(rule, process):
+                for finding in rule(subject, **self._config.thresholds_of(rule)) or ():
+                    self._keep(_complete(finding, rule, process), rule, process, ranks)
+                self.ran.add(rule)
+        except Exception as error:
+            self._crashes.setdefault(rule, _crash_note(rule, error))
+
+    def _keep(self, finding: Finding, rule: Rule, process: Evidence, ranks: set[int]) -> None:
         """Ranks, runs and routes repeat each other. The first of the worst stands for them all."""
+        self._fired.add(finding.kind)
+        if self._config.ignores(finding) or finding.kind in kinds_ignored_at(process, finding.location):
+            return
         key = (finding.kind, finding.subject, finding.engine)
-        self._seen_on.setdefault(key, set()).update(
-            self._ranks if rule.across_ranks else [process.manifest.global_rank]
-        )
+        self._seen_on.setdefault(key, set()).update(ranks)
         known = self._found.get(key)
         if known is None or SEVERITIES.index(finding.severity) < SEVERITIES.index(known.finding.severity):
             self._found[key] = Found(finding, rule)
 
-    def causes(self) -> list[Finding]:
-        found = [Found(self._with_ranks(key, one.finding), one.rule) for key, one in self._found.items()]
-        doubtful = {one.finding.kind for one in found} | self._unchecked.kinds | {rule.kind for rule in self._crashes}
-        rules = [rule for rule in self._config.rules if not rule.baseline and not rule.across_ranks]
+    def causes(self, process: Evidence) -> list[Finding]:
         findings = []
-        for cause in fold([one for one in found if not self._config.ignores(one.finding)]):
-            is_unexplained = cause.rule.symptom and cause.finding.severity != "note"
-            findings.append(with_ruled_out(cause.finding, rules, doubtful) if is_unexplained else cause.finding)
+        for cause in fold([Found(self._with_ranks(key, one.finding), one.rule) for key, one in self._found.items()]):
+            if cause.rule.symptom and cause.finding.severity != "note":
+                findings.append(with_ruled_out(cause.finding, self._ruled_out(cause.finding.kind, process)))
+            else:
+                findings.append(cause.finding)
         return findings
+
+    def _ruled_out(self, symptom: str, process: Evidence) -> list[str]:
+        """The causes of a symptom that were fully checked, could have fired, and did not."""
+        causes = {rule.kind for rule in self.ran if symptom in rule.explains}
+        doubtful = self._fired | self._unchecked.kinds | {rule.kind for rule in self._crashes}
+        return sorted(kind for kind in causes - doubtful if process.has_any(KINDS.get(kind, Kind()).given))
 
     def _with_ranks(self, key: _Key, finding: Finding) -> Finding:
         """Names the ranks, unless it was found on all."""
@@ -140,12 +157,14 @@ def _complete(finding: Finding, rule: Rule, process: Evidence) -> Finding:
     about = dict(finding.about)
     if finding.engine is not None:
         about.setdefault("engine", process.outermost_engines(finding.engine))
+    location = finding.location or process.run_location(finding.engine, finding.engine_run)
     return replace(
         finding,
         kind=rule.kind,
         rule=rule.name,
         hint=finding.hint or rule.hint,
-        source=source_line(process, finding.location),
+        location=location,
+        source=source_line(process, location),
         about=about,
     )
 

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(args: Namespace) -> int:
     if args.command == "run":
         return run_program(args)
-    from event_recorder.cli import commands  # pandas is slow to load, and --help and the launcher need none
+    from event_recorder.cli import commands  # pandas is slow to load, and --help needs none
 
     status: int | None = getattr(commands, f"run_{args.command}")(args)
     return status or 0

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,14 +18,15 @@ from event_recorder.storage.manifest import Manifest
 
 
 def run_program(args: Namespace) -> int:
-    """The program's own status, unless it succeeded and `--fail-on` finds fault."""
+    """The program's own status, unless it succeeded and has a finding as bad as `fail-on`."""
+    from event_recorder.cli.verdict import Gate  # pandas is slow to load, and --help needs none
+
     command = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not command:
         raise SettingError("there is nothing to run; give a command, as in: event-recorder run -- python train.py")
     variables = _variables(args)
     folder = Path(variables["IGNITE_DEV_DEBUG_DIR"])
-    # Where the findings matter, a mistake in their options should show now and not after hours of training.
-    judge = _judge(args) if args.fail_on or args.baseline or args.ignore else None
+    gate = Gate(args)  # a mistake in the settings should show now, and not after hours of training
     earlier = _manifests(folder)
     ended = launch(command, variables)
 
@@ -36,15 +37,15 @@ def run_program(args: Namespace) -> int:
                 f"nothing was recorded in {folder}: the program ran no Ignite engine, "
                 "or ignite-event-recorder is not installed for its Python"
             )
-        failed = (judge or _judge(args))(runs)
+        failed = gate.judge_launch(runs)
     except Exception as error:
-        if args.fail_on and ended.status == 0:
+        if gate.fail_on and ended.status == 0:
             raise
         say(str(error) if isinstance(error, RecorderError | OSError) else f"cannot check the run: {error!r}")
         failed = False
     if ended.shared_signal is not None:
         signals.die_of(ended.shared_signal)
-    return ended.status or int(failed and args.fail_on is not None)
+    return ended.status or int(failed and gate.fail_on is not None)
 
 
 def _variables(args: Namespace) -> dict[str, str]:
@@ -64,12 +65,6 @@ def _variables(args: Namespace) -> dict[str, str]:
     # The program may change its working directory.
     folder = parse_directory(variables.get("IGNITE_DEV_DEBUG_DIR", "").strip() or DEFAULT_DIRECTORY)
     return {**variables, "IGNITE_DEV_DEBUG_DIR": str(folder)}
-
-
-def _judge(args: Namespace) -> Callable[[list[Path]], bool]:
-    from event_recorder.cli.verdict import Gate
-
-    return Gate(args).judge_launch
 
 
 def launch(command: list[str], variables: dict[str, str], stdout: int | None = None) -> signals.Exit:

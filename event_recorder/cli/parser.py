@@ -169,12 +169,21 @@ def _add_gate_options(parser: argparse.ArgumentParser, fail_on: str) -> None:
         metavar="RUN",
         help="a good run to compare with, or a folder of them; may be repeated",
     )
+    parser.add_argument(
+        "--output-format",
+        type=str.lower,
+        choices=["full", "concise", "github"],
+        help="concise is one line for each finding, and github is workflow annotations (default: full)",
+    )
 
 
 def _add_launcher_options(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as python train.py")
-    _add_gate_options(parser, fail_on="exit with 1 if the program succeeds but has such a finding (default: never)")
+    _add_gate_options(
+        parser,
+        fail_on="exit with 1 if the program succeeds but has such a finding (default: the setting)",
+    )
     group = parser.add_argument_group("recording", "Each sets the IGNITE_DEV_DEBUG_* variable of the same name.")
     for variable, option in OPTIONS_OF_VARIABLES.items():
         if option.metavar is None:

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from pathlib import Path
 
-from event_recorder.checks import Findings
+from event_recorder.checks import Findings, formats
 from event_recorder.checks.config import Config
 from event_recorder.checks.registry import all_rules
 from event_recorder.errors import write_line
@@ -15,17 +15,27 @@ class Gate:
     """Making one raises for a mistake in the options or in pyproject.toml."""
 
     def __init__(self, args: Namespace) -> None:
-        Config.load(all_rules()).update(args.ignore, args.fail_on, None)
-        self._ignore, self._fail_on = args.ignore, args.fail_on
-        self._baselines = baselines_in(args.baseline) if args.baseline else []
+        config = Config.load(all_rules())
+        config.update(args.ignore, args.fail_on, None)
+        self.fail_on = config.fail_on
+        self._ignore = args.ignore
+        self._output_format = args.output_format
+        self._baselines = []
+        if folders := args.baseline or config.baseline:
+            self._baselines = baselines_in(folders)
 
     def check(self, recording: Recording) -> Findings:
         baseline = self._baselines_of(recording) or None
-        return recording.check(self._ignore, baseline=baseline, fail_on=self._fail_on)
+        return recording.check(self._ignore, baseline=baseline, fail_on=self.fail_on)
 
     def describe(self, recording: Recording, findings: Findings) -> list[str]:
-        attempt = recording.manifests[0].attempt
-        line = f"Checked {recording.path}" + (f", attempt {attempt}" if attempt else "")
+        if self._output_format == "concise":
+            return [formats.concise(finding, recording.path) for finding in findings] or [findings.all_clear]
+        if self._output_format == "github":
+            return list(map(formats.github, findings)) or [findings.all_clear]
+        line = f"Checked {recording.path}"
+        if attempt := recording.manifests[0].attempt:
+            line += f", attempt {attempt}"
         if baselines := self._baselines_of(recording):
             line += f" against {listing(baseline.name for baseline in baselines)}"
         return [repr(findings), "", printable(line)]

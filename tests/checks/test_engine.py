@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import event_recorder as er
-from event_recorder.checks import KINDS, Finding, Row, explain, registry, rule, view
+from event_recorder.checks import KINDS, Finding, Row, builtin_rules, explain, kinds, registry, rule, view
 from event_recorder.errors import SettingError
 from event_recorder.schema import Channel
 from tests.checks.lab import Lab, batches
@@ -84,6 +84,24 @@ def test_a_symptom_lists_only_causes_that_were_checked(run):
     assert (note.kind, "unchecked" in note.message) == ("not-checked", True)
 
 
+def test_a_cause_that_could_not_have_fired_is_not_called_ruled_out(run):
+    (symptom,) = run.check(rules=always("not-learning"))
+    assert {"missing-zero-grad", "wrong-loss-input"} <= set(symptom.evidence["ruled_out"])
+    assert not {"amp-steps-skipped", "scheduler-no-effect", "wrong-batch-axis"} & set(symptom.evidence["ruled_out"])
+
+
+def test_a_clean_run_says_how_many_checks_ran(run):
+    findings = run.check()
+    assert repr(findings) == f"{findings.checks} checks ran, and none fired."
+    assert run.check(rules=rule("silent")(lambda run: [])).checks == findings.checks + 1 > 50
+
+
+def test_every_built_in_kind_is_declared_and_has_a_fix():
+    assert set(KINDS) <= set(kinds.KINDS)
+    assert {effect for one in builtin_rules() for effect in one.explains} <= set(kinds.KINDS)
+    assert [one.name for one in builtin_rules() if not one.hint] == []
+
+
 @pytest.mark.parametrize("function", [lambda run: 1 / 0, lambda run: ["text"]], ids=["raises", "yields no finding"])
 def test_a_broken_rule_is_a_note_and_the_others_run(run, function):
     found, note = run.check(rules=[rule("broken")(function), always("a")])
@@ -131,6 +149,12 @@ def test_the_project_ignores_and_sets_what_fails(run, configure):
     assert len(run.check(rules=rules, fail_on="warning").failures) == 2
 
 
+def test_a_kind_may_follow_a_subject_that_has_commas(run, tmp_path, configure):
+    (tmp_path / "pyproject.toml").write_text('[tool.ignite-event-recorder]\nignore = "a:x, y, B"')
+    rules = [always("a", subject="x, y"), always("b"), always("c")]
+    assert tree(run.check(rules=rules)) == [("c", "warning", [])]
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [
@@ -141,6 +165,10 @@ def test_the_project_ignores_and_sets_what_fails(run, configure):
         ("thresholds.slow-data.shar = 0.5", "Did you mean share"),
         ('thresholds.slow-data.share = "half"', "must be a number"),
         ("thresholds.share = 0.5", "by kind"),
+        ("thresholds.slow-data.share = 60", "a share from 0 to 1"),
+        ('ignore.detached-graph = ["pooler.*"]', "or a list of them"),
+        ("baseline = 3", "takes a folder"),
+        ("[tool.ignite-event-recorder]", "two sections"),
         ("ignore = [", "not valid TOML"),
     ],
 )

@@ -93,7 +93,7 @@ def test_python_is_that_of_the_active_virtual_environment(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--every", "0"], "--every: '0' is not a whole number"),
+        (["--every", "0"], "--every: '0' is not auto or a whole number"),
         (["--fail-on", "all"], "fail-on is error or warning"),
         (["--ignore", "slow-dta"], "Did you mean slow-data"),
         (["--baseline", "nowhere"], "does not exist"),
@@ -125,6 +125,11 @@ def test_findings_decide_only_the_status_of_a_program_that_succeeded(cli, runs, 
     status, out, err = cli("run", *options, sys.executable, "-c", REPLAY, runs[run].path, own_status, "")
     assert (status, out) == (expected, "")
     assert repr(runs[run].check()) in err
+
+
+def test_fail_on_in_the_settings_decides_the_status_too(cli, runs, tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.event-recorder]\nfail-on = "warning"')
+    assert cli("run", "--", sys.executable, "-c", REPLAY, runs["faulty"].path, 0, "")[0] == 1
 
 
 def test_a_gate_does_not_pass_on_the_run_of_another_launch(cli, runs):

@@ -9,7 +9,6 @@ from event_recorder.checks.evidence import Evidence
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
 from event_recorder.checks.samples import data_location, indices_of_step, leaf_name
-from event_recorder.schema import Channel
 from event_recorder.text import listing
 from event_recorder.trace.wording import number
 from event_recorder.views.incidents import Incident, incidents, next_step, worst_first
@@ -21,7 +20,7 @@ from event_recorder.views.tables import Row
 _STEPS = 32
 
 
-@rule("spike", needs=Channel.OPTIM, tables="incidents", hint="Look at the samples of that batch.")
+@rule("spike", tables="incidents")
 def loss_or_gradient_leaps(run: Evidence, *, far: float = 4.0, worth_a_note: float = 10.0) -> Iterator[Finding]:
     """A step's loss or gradient norm leaps out of its recent range. It is a warning if an input lay outside its usual
     range by `far` times that range's width, or if the loss never came back. Otherwise it is a note, if the loss rose

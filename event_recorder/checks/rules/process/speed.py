@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import IN_ENGINE, EngineRun, Evidence, view
 from event_recorder.checks.findings import Finding
 from event_recorder.checks.registry import rule
-from event_recorder.schema import ITERATION_EVENTS, Channel
+from event_recorder.schema import ITERATION_EVENTS
 from event_recorder.text import duration
 from event_recorder.views.curves import Floats
 from event_recorder.views.devices import waiting
@@ -22,7 +22,6 @@ _OUTERMOST = IN_ENGINE & pc.field("parent_seq").is_null()
 #: above the floor, as workers do that deliver several batches at once after each wait.
 _CLEARLY = 5
 _TIMES = ["seq", "timestamp", "duration_ns"]
-_HANDLER_HINT = "Run it less often, as with Events.ITERATION_COMPLETED(every=100), or move its waiting to a thread."
 
 
 @view
@@ -38,13 +37,7 @@ def _wall_seconds(run: Evidence, engine_id: int | None = None) -> float:
     return sum(seconds for part in parts for owner, seconds in part.items() if engine_id in (None, owner))
 
 
-@rule(
-    "slow-data",
-    hint=(
-        "Load with workers (num_workers, persistent_workers), cache what is read again, or preprocess ahead. "
-        "IGNITE_DEV_DEBUG_FAKE_DATA=1 shows what there is to gain."
-    ),
-)
+@rule("slow-data")
 def fetches_take_the_time(
     run: Evidence,
     *,
@@ -107,7 +100,7 @@ def _slow_handler(row: Row, is_fault: bool, remark: str = "") -> Finding:
     )
 
 
-@rule("slow-handler", hint=_HANDLER_HINT)
+@rule("slow-handler")
 def iteration_handler_takes_the_time(
     run: Evidence, *, share: float = 0.4, min_seconds: float = 0.4, min_seconds_each: float = 0.004
 ) -> Iterator[Finding]:
@@ -124,7 +117,7 @@ def iteration_handler_takes_the_time(
             yield _slow_handler(row, True)
 
 
-@rule("slow-handler", hint=_HANDLER_HINT)
+@rule("slow-handler")
 def epoch_handler_takes_the_time(
     run: Evidence,
     *,
@@ -140,11 +133,7 @@ def epoch_handler_takes_the_time(
             yield _slow_handler(row, row.share >= epoch_share)
 
 
-@rule(
-    "slowing-down",
-    needs=Channel.DATA,
-    hint="Look for something that each step adds to and goes through: a list, hooks that are never removed, a graph.",
-)
+@rule("slowing-down")
 def each_step_takes_longer(
     run: Evidence, *, factor: float = 2, min_seconds_more: float = 0.002, min_steps: int = 128
 ) -> Iterator[Finding]:

@@ -122,7 +122,7 @@ trainer.run(loader, 2)
 def test_no_failed_run_passes(cli):
     recording = ended_by(ValueError, body=Failing(ValueError("bad label")).fit)
     status, out, _ = cli("check", recording.path)
-    assert (status, "No fault found" in out) == (1, False)
+    assert (status, "checks ran" in out) == (1, False)
     with pytest.raises(AssertionError, match="ValueError: bad label"):
         recording.assert_healthy()
 
