@@ -86,18 +86,14 @@ def record(
 
 
 def _take_back(recording: "Recording", manifest: "Manifest") -> None:
-    """A block that recorded nothing leaves no run behind. Its `Recording` stays readable, from a temporary folder."""
+    """A job's rank that recorded nothing leaves no trace. Its `Recording` stays readable, from a temporary folder."""
     folder = recording.reader.folder
-    if manifest.world_size == 1 and folder.process_names() != [manifest.process]:
-        return  # its children did the work, or earlier attempts did
     root = Path(tempfile.mkdtemp(prefix="event-recorder-"))
     weakref.finalize(recording, _remove, root, os.getpid())
     with tolerating(OSError):
         (root / folder.path.name).mkdir()
         shutil.move(folder.manifest(manifest.process), root / folder.path.name)
         recording.reader = type(recording.reader)(root / folder.path.name)
-        if manifest.world_size == 1:  # another rank may be about to join
-            shutil.rmtree(folder.path)
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -150,7 +150,7 @@ class Session:
             writer.manifest.exit_status = 0
         try:
             writer.close(ended)
-            if writer.ended_empty and not writer.manifest.incomplete:
+            if writer.ended_empty and writer.manifest.world_size > 1 and not writer.manifest.incomplete:
                 self.left_no_rows = writer.manifest
             if at_exit and ended == "finished" and "errors" in writer.manifest.parts:
                 # Whether the program got over its error shows only in how it exits.

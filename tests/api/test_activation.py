@@ -125,8 +125,13 @@ def test_an_installed_package_records_a_module_outside_the_checkout(tmp_path, so
     assert any(tmp_path.glob("venv/lib/*/site-packages/event_recorder/stats/_kernel*.so")) == bool(shutil.which("cc"))
 
 
-def test_a_block_that_records_nothing_leaves_no_run(tmp_path):
-    with er.record(tmp_path) as recording:
-        pass
-    assert list(tmp_path.glob("*/manifest-*")) == []
-    assert recording.steps.empty
+def test_a_job_that_records_nothing_leaves_no_run(job, tmp_path):
+    source = """
+        import event_recorder as er, torch.distributed as dist
+        dist.init_process_group("gloo")
+        with er.record("runs") as recording:
+            dist.barrier()
+        assert recording.steps.empty
+    """
+    job(source, on=None)
+    assert list(tmp_path.glob("runs/*/manifest-*")) == []
