@@ -12,7 +12,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from event_recorder.introspect.python.frames import PATCH_FILE
-from event_recorder.introspect.torch.compiler import is_compiling, never_compile, uncompiled
+from event_recorder.introspect.torch.compiler import dynamo_check, never_compile, uncompiled
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.import_watch import ImportWatch
 
@@ -56,7 +56,7 @@ class Patches:
         original, detour = _copy(function), _detour(function.__code__, route)
         self.on_undo(_restore_code, function, original)
         # This stays after an undo, as another thread may be just about to read it.
-        function.__globals__[route] = is_compiling, original, _unseen_by_warnings(wrapper)
+        function.__globals__[route] = dynamo_check(), original, _unseen_by_warnings(wrapper)
         vars(function)["__wrapped__"] = original
         function.__code__ = detour
         self.functions.append((owner, name))

@@ -24,6 +24,12 @@ def is_compiling() -> bool:
     return bool(torch._utils.is_compiling())
 
 
+def dynamo_check() -> Callable[[], bool]:
+    """As `is_compiling`, for a patch, which asks at every call. torch's own is a bare `return False` to Python."""
+    found: Callable[[], bool] = getattr(sys.modules["torch"].compiler, "is_dynamo_compiling", is_compiling)
+    return found
+
+
 def compiles_backward() -> bool:
     """Whether compiled autograd is on. It would trace a hook on a node into its graph."""
     return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))

@@ -58,8 +58,9 @@ _waiting: deque[_Step] = deque()
 
 
 def install(patches: Patches) -> None:
-    register(patches, DeviceTimes)
-    patches.on_undo(_waiting.clear)
+    if torch.backends.cuda.is_built():
+        register(patches, DeviceTimes)
+        patches.on_undo(_waiting.clear)
 
 
 class DeviceTimes(Probe):

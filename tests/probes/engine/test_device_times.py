@@ -48,6 +48,7 @@ class Event:
 @pytest.fixture
 def device(steady_clock, monkeypatch):
     device = Device()
+    monkeypatch.setattr("torch.backends.cuda.is_built", lambda: True)
     monkeypatch.setattr(devices, "has_started_cuda", lambda: True)
     monkeypatch.setattr(devices, "timing_events", lambda _: device.record_event)
     return device
