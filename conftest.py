@@ -41,14 +41,6 @@ def warm():
     server.close()
 
 
-@pytest.fixture(autouse=True)
-def without_earlier_tests_libraries(monkeypatch):
-    """Once a library that loads weights unseen is imported, no model is known to have had none loaded."""
-    from event_recorder.probes.checkpoints import loads
-
-    monkeypatch.setattr(loads, "_OTHER_LOADERS", [name for name in loads._OTHER_LOADERS if name not in sys.modules])
-
-
 def _environment(on, env, variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("IGNITE_DEV_DEBUG")}
     environment |= {"IGNITE_DEV_DEBUG_STRICT": "1", "GLOO_SOCKET_IFNAME": "lo", **(env or {})}

@@ -37,6 +37,7 @@ class Evidence(Tables):
     loss_path = losses.loss_path
     objectives = losses.objectives
     optimizer_steps = optimizers.optimizer_steps
+    steps_in = optimizers.steps_in
     is_rate_search = optimizers.is_rate_search
     optimizers = cached_property(optimizers.optimizer_classes)
     runs = cached_property(runs.run_calls)
@@ -90,7 +91,7 @@ class Evidence(Tables):
         """The names of this engine and of the outermost ones during which it ran."""
         return frozenset({engine, *(one.outermost.engine for one in self.engine_runs if one.engine == engine)})
 
-    # Handlers and data
+    # Handlers
 
     @view
     def calls(self, handler_id: int) -> list[Row]:
@@ -101,14 +102,7 @@ class Evidence(Tables):
     @view
     def attached_at(self, seq: int | None) -> str | None:
         """Where the handler was attached whose call has this `seq`, if it is a handler's."""
-        call = None if seq is None else self.first("handlers", ["location"], seq=seq)
-        return None if call is None else call.location
-
-    @cached_property
-    def loads(self) -> list[Row]:
-        """The data given to engines, each with its `length`: -1 if it has none."""
-        rows = self.rows("dataloader_calls", origin=["run", "set_data"])
-        return [Row(**vars(row), length=row.lengths[0]) for row in rows]
+        return next((call.location for call in self.rows("handlers", ["location"], seq=[seq])), None)
 
     # Numbers over time
 
@@ -130,22 +124,24 @@ class Evidence(Tables):
 
     # Parameters
 
-    @cached_property
-    def _parameters_by_run(self) -> dict[tuple[int, int], list[Row]]:
-        return grouped(self.parameters, "engine_id", "engine_run")
-
+    @view
     def parameters_of(self, engine_run: EngineRun) -> list[Row]:
-        return self._parameters_by_run.get((engine_run.engine_id, engine_run.engine_run), [])
+        return [row for row in self.parameters if (row.engine_id, row.engine_run) == engine_run.key]
 
     @view
     def unchanged(self, engine_run: EngineRun | None) -> set[ParameterKey]:
         """The parameters that were looked at several times and never differed: in one run, or with None in any."""
-        looks = grouped(self.parameters if engine_run is None else self.parameters_of(engine_run), "key")
+        looks = self.parameters if engine_run is None else self.parameters_of(engine_run)
         return {
             key
-            for key, rows in looks.items()
+            for key, rows in grouped(looks, "key").items()
             if len({row.fingerprint for row in rows} - {None}) <= 1 and rows[0].call_seq != rows[-1].call_seq
         }
+
+    def step_location(self, optimizer_id: int) -> str | None:
+        """The user's line that steps the optimizer."""
+        row = self.first("weights", ["location"], optimizer_id=optimizer_id)
+        return self.optimizer_location(optimizer_id) if row is None else row.location
 
     def names(self, rows: Iterable[Any]) -> list[str]:
         """The parameters in these rows, with their model in front if there are several."""
@@ -158,12 +154,6 @@ class Evidence(Tables):
         """The user's line that made the optimizer."""
         own = (row for row in self.parameters if row.optimizer_id == optimizer_id)
         return next((row.location for row in own if row.location), None)
-
-    @view
-    def step_location(self, optimizer_id: int) -> str | None:
-        """The user's line that steps the optimizer."""
-        row = self.first("weight_changes", ["location"], optimizer_id=optimizer_id)
-        return self.optimizer_location(optimizer_id) if row is None else row.location
 
     def backward_location(self, place: Any) -> str | None:
         """The user's line of a run's first backward pass, or of the last one at or before a row."""

@@ -31,7 +31,7 @@ _MISJUDGED = "early-stopping-misfire wrong-checkpoint-kept evaluation-stuck"
 
 KINDS = {
     # Engines and handlers
-    "run-failed": Kind("The full traceback is in `event-recorder show` and in recording.errors."),
+    "run-failed": Kind("`event-recorder show` prints the first failure's traceback, and recording.errors has all."),
     "swallowed-exception": Kind(
         "Ignite goes on after any EXCEPTION_RAISED handler returns. End yours with `raise error`.",
         explains="handler-never-fires gradients-discarded repeated-batches not-learning",
@@ -247,7 +247,7 @@ KINDS = {
         "Put the same objects in to_save and to_load, and load them once they have all been made.",
         needs=Channel.STATE | Channel.OPTIM,
         explains="scheduler-wrong-cadence not-learning",
-        given="state_loads",
+        given="loads",
     ),
     # Processes
     "memory-growth": Kind(

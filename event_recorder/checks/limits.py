@@ -8,6 +8,7 @@ from event_recorder.checks.registry import Rule
 from event_recorder.schema import Channel, channel_names
 from event_recorder.storage.reader import Reader
 from event_recorder.text import listing
+from event_recorder.views.outcome import errors
 from event_recorder.views.runs import blind_spots
 
 
@@ -69,9 +70,12 @@ def of_recording(reader: Reader, processes: Sequence[Evidence]) -> Iterator[Find
             yield note("runs", message, "")
     cuts = list(reader.gaps())
     outcomes = {outcome for process in processes if process.runs for outcome in process.outcomes}
-    if "raised" in outcomes:
+    is_live = any(process.process.state == "alive" for process in processes) and "unfinished" in outcomes
+    if is_live:
+        yield note("run", "The run is still going, and was checked as far as it has come.", "")
+    if any(errors(process, "failure", "requested") for process in processes) and "raised" in outcomes:
         cuts.append("a run raised")
-    if "unfinished" in outcomes:
+    if "unfinished" in outcomes and not is_live:
         cuts.append("a run has not ended")
     if not any(process.count("steps") for process in processes):
         cuts.append("no step was recorded")

@@ -47,6 +47,8 @@ class Run(Scope):
         #: Those that hold something of the run's models, from its first backward call on.
         self.optimizer_references: list[Callable[[], Optimizer | None]] = []
         self.heap_searches = 0
+        #: The thread's, when an outermost run began.
+        self.core_times: Row = {}
         #: The iterations that the user has asked to inspect.
         self.requested: list[Ranges] = []
         #: The step under way has begun a backward pass.

@@ -35,13 +35,16 @@ MAIN = (
 
 EVIDENCE = (
     Table(
-        "state_loads",
+        "loads",
         Channel.EVENTS,
         "Call of `load_state_dict`. Those that recur inside a run with no file read are thinned out",
         (
             Column("role", "text", "`model`, `optimizer`, `scheduler`, `scaler`, `engine` or `saver`"),
             Column("target", "text", "The class of the object that was loaded into"),
             Column("model_id", "int", "Of a model: as in `modes`"),
+            Column("optimizer_id", "int", "Of an optimizer"),
+            Column("target_engine_id", "int", "Of an engine: its `engine_id`"),
+            Column("progress", "int", "The engine's iteration afterwards, or the steps in the optimizer's history"),
             Column("file", "text", "The file that was last read with such state in it"),
             Column("weights", "text", "The fingerprint of the weights that were given"),
             Column("weights_after", "text", "That of the model afterwards"),
@@ -52,21 +55,10 @@ EVIDENCE = (
             Column("unexpected_keys", "text", "The first few of them"),
             Column("renamed", "int", "Missing tensors for which there is an unexpected one of the same shape"),
             Column("head_missing", "bool", "The missing tensors are the model's last, and at most half of them"),
-            Column("aliased", "bool", "The given tensors are the model's own, so that nothing can have changed"),
+            Column("aliased", "bool", "The given tensors are the model's own, unchanged since any run last used it"),
             Column("location", "text", "The user's `file:line` that did it"),
         ),
         trace="load {role} state into {target}",
-    ),
-    Table(
-        "restores",
-        Channel.EVENTS,
-        "`load_state_dict` on an engine, or on an optimizer with a history",
-        (
-            Column("restored", "text", "`engine`, or the optimizer's class"),
-            Column("restored_id", "int", "Its `engine_id` or `optimizer_id`"),
-            Column("progress", "int", "The engine's iteration, or the optimizer's step count if it keeps one"),
-            Column("location", "text", "The user's `file:line` that did it"),
-        ),
     ),
     Table(
         "snapshots",
@@ -82,8 +74,8 @@ EVIDENCE = (
                 "progress", "int", "An optimizer's steps or a scheduler's calls; for a generator, 1 once it is used"
             ),
             Column("rate", "float", "An optimizer's first learning rate, or the last that a torch scheduler set"),
-            Column("loaded", "bool", "State was loaded into it; null if a library may have done that unseen"),
-            Column("reinitialised", "bool", "The weights that were last loaded into a model have all been replaced"),
+            Column("loaded", "bool", "State was loaded into it by `load_state_dict`"),
+            Column("reinitialised", "bool", "No longer recorded"),
         ),
     ),
 )

@@ -5,10 +5,6 @@ from event_recorder.schema.definitions import BY_FUNCTION, Channel, Column, Comp
 
 _LOADER = Column("location", "text", "The user's `file:line` that made the `DataLoader`, if there is one")
 _PASS = Column("pass_id", "int", "Numbers a process's passes in the order in which they began")
-_PAIR = (
-    Column("training_pass", "int", "The `pass_id` of a first pass that called backward"),
-    Column("evaluation_pass", "int", "That of one that did not"),
-)
 _PATH = Column("path", "text", "The leaf of the batch, as in `tensors`")
 _COMPARED = ("path", "shape", "dtype"), ("mean", "std", "min", "max", "fingerprint")
 
@@ -66,6 +62,7 @@ EVIDENCE = (
             Column("batches", "int", "How many were hashed"),
             Column("available", "int", "How many the data has; -1 if unknown"),
             Column("samples", "int", "How many were hashed"),
+            Column("dropped", "int", "How many samples the loader's `drop_last` leaves out"),
             Column("inputs", "text", "The leaves by which samples are told apart, joined by commas"),
             Column("exact", "bool", "Every value of every leaf was hashed"),
             Column("variety", "int", "Different values within one input: the median over the first samples"),
@@ -94,42 +91,23 @@ EVIDENCE = (
         ),
     ),
     Table(
-        "sample_overlaps",
+        "sample_comparisons",
         Channel.DATA,
-        "Training pass and evaluation pass whose batches have the same inputs",
+        "Evaluation pass against a training pass, or a leaf of a pass against the second pass over its data set",
         (
-            *_PAIR,
-            Column("shared", "int", "Evaluated samples that are also in the training pass"),
+            Column("kind", "text", "`overlap` of inputs, `labels` of both passes, or `repeat`"),
+            Column("pass_id", "int", "The evaluation pass; of a repeat, the first pass"),
+            Column("training_pass_id", "int", "The training pass; null for a repeat"),
+            _PATH,
+            Column("shared", "int", "Of an overlap: evaluated samples that are also in the training pass"),
             Column("shared_indices", "int", "Those whose index is, if both are parts of one data set; else null"),
-        ),
-    ),
-    Table(
-        "label_overlaps",
-        Channel.DATA,
-        "Leaf of labels that a training pass and an evaluation pass both have",
-        (
-            *_PAIR,
-            _PATH,
-            Column("unseen_classes", "int", "Evaluated labels that the training pass does not have"),
+            Column("unseen_classes", "int", "Of labels: those that the training pass does not have"),
             Column("unseen_samples", "int", "Evaluated samples with these labels"),
-        ),
-    ),
-    Table(
-        "sample_repeats",
-        Channel.DATA,
-        "Leaf of the batch, when an engine passes over a data set for the second time",
-        (
-            Column("pass_id", "int", "That of the first pass"),
-            _PATH,
-            Column("holds", "text", "For each sample: `label`, `number`, `floats`, `bytes`, `integers` or `text`"),
+            Column("holds", "text", "Of a repeat: `label`, `number`, `floats`, `bytes`, `integers` or `text`"),
             Column("shape", "ints", "Of one sample"),
             Column("by_index", "bool", "Samples were matched by their index, rather than by their position"),
             Column("compared", "int", "Samples of the second pass that have a match in the first"),
             Column("changed", "int", "Those of them in which this leaf differs"),
-            Column(
-                "recognised", "int", "Of a label: samples that equal just one of the first pass in all other leaves"
-            ),
-            Column("relabelled", "int", "Those of them that have another label now"),
         ),
     ),
 )

@@ -33,39 +33,15 @@ EVIDENCE = (
     Table(
         "memory",
         Channel.OUTPUT,
-        "End of an epoch",
+        "End of an epoch; step of an outermost engine, ever more rarely; inspected step among a run's first 64",
         (
-            Column("peak_rss_bytes", "int", "Peak resident memory of the process so far"),
-            Column("gpu_bytes", "int", "CUDA memory held by tensors; null without CUDA"),
-            Column("peak_gpu_bytes", "int", "Its peak so far"),
-        ),
-    ),
-    Table(
-        "memory_samples",
-        Channel.OUTPUT,
-        "Step or end of an epoch of an outermost engine: the first 32 of each, then ever fewer",
-        (Column("moment", "text", "`step` or `epoch`"),),
-        (
-            Column("host_bytes", "float", "Resident memory that no file backs; the peak on macOS; null on Windows"),
-            Column("device_bytes", "float", "What tensors hold on the models' accelerators; null without any"),
-        ),
-    ),
-    Table(
-        "kept_graphs",
-        Channel.OUTPUT,
-        "Inspected step with a backward pass, among the first 64 of a run",
-        (
-            Column("alive", "int", "Earlier steps of the run whose autograd graphs are still alive"),
-            Column("location", "text", "The user's last `file:line` in the step that added to a graph, yet no loss"),
-        ),
-    ),
-    Table(
-        "cpu_times",
-        Channel.OUTPUT,
-        "End of an outermost run, on Linux",
-        (
-            Column("running_ns", "int", "How long its thread was on a core"),
-            Column("waiting_ns", "int", "How long it was ready to go on and had no core, as on a busy machine"),
+            Column("moment", "text", "`epoch`, `step` or `inspection`"),
+            Column("host_bytes", "int", "Resident memory that no file backs; the peak on macOS; 0 on Windows"),
+            Column("gpu_bytes", "int", "What tensors hold on the models' accelerators; null without any"),
+            Column("peak_rss_bytes", "int", "Of an epoch: peak resident memory of the process so far"),
+            Column("peak_gpu_bytes", "int", "The accelerators' peak so far"),
+            Column("live_graphs", "int", "Of an inspection: earlier steps whose autograd graphs are still alive"),
+            Column("location", "text", "The user's last `file:line` in that step that added to a graph, yet no loss"),
         ),
     ),
 )

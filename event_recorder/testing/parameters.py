@@ -46,18 +46,18 @@ def _changes(
     epochs = None if epoch is None else Numbers.parse("epoch", epoch)
     matcher = Matcher(recording)
     matcher.require(Channel.GRADS, assertion)
-    if not matcher.reader.could_have("epoch_weights"):
+    if not matcher.reader.could_have("weights"):
         raise failure(f"{assertion} has nothing to look at: an older release made this recording.")
-    columns = [*_RUN, "epoch", *_PARAMETER, "requires_grad", *_NUMBERS]
-    rows = matcher.reader.table("epoch_weights", columns, matcher.engine_filter(engine)).fillna({"model": ""})
+    columns = [*_RUN, "epoch", *_PARAMETER, "moment", "requires_grad", "in_step", *_NUMBERS]
+    rows = matcher.reader.table("weights", columns, matcher.engine_filter(engine))
+    rows = rows[rows.moment != "step"].fillna({"model": ""})
     # As text, NaN equals NaN.
     values = rows[_NUMBERS].astype(float).map(repr)
     previous = values.groupby([rows[name] for name in (*_RUN, *_PARAMETER)]).shift()
     rows = rows.assign(changed=(values != previous).any(axis=1))[previous.fingerprint.notna()]
     if rows.empty:
         raise failure(f"{assertion} has nothing to look at: no epoch with a backward call has ended.")
-    if patterns:
-        rows = matching_parameters(rows, patterns, "The trained models have no parameter matching")
+    rows = _chosen(rows, patterns)
     by_epoch = rows.groupby([*_RUN, "epoch", *_PARAMETER], as_index=False, sort=False)
     rows = by_epoch.agg(changed=("changed", "any"), requires_grad=("requires_grad", "last"))
     if epochs is None:
@@ -68,6 +68,17 @@ def _changes(
         trained = listing(map(str, sorted(known)), 8)
         raise failure(f"{assertion} has nothing to look at in epoch {missing}: the epochs trained are {trained}.")
     return rows[[number in epochs for number in rows.epoch]], f" in epoch {epochs}"
+
+
+def _chosen(rows: pd.DataFrame, patterns: Sequence[str]) -> pd.DataFrame:
+    """A model that the step does not use, such as an average, is chosen only by a pattern that begins with its name."""
+    if not patterns:
+        return rows[rows.in_step]
+    chosen = []
+    for pattern in patterns:
+        candidates = rows[rows.in_step | (rows.model == pattern.partition(".")[0])]
+        chosen.append(matching_parameters(candidates, [pattern], "The models have no parameter matching"))
+    return rows[rows.index.isin(pd.concat(chosen).index)]
 
 
 def _describe(rows: pd.DataFrame, what: str) -> list[str]:

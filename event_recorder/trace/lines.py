@@ -152,7 +152,10 @@ def _metrics(rows: Rows, _: Context) -> Iterator[Text]:
 
 
 def _errors(rows: Rows, _: Context) -> Iterator[Text]:
-    return (_text(f"!! {row['type']}", f": {shorten(row['message'], 200)}") for row in rows)
+    for row in rows:
+        if row.get("layer"):
+            yield _text(f"raised in layer {row['layer']}, given {row['layer_inputs']}")
+        yield _text(f"!! {row['type']}", f": {shorten(row['message'], 200)}")
 
 
 def _nothing(rows: Rows, _: Context) -> Iterator[Text]:

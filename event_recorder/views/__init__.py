@@ -6,6 +6,7 @@ through `Tables`, and so sees a live run as it was at one moment.
     tables, curves      reading rows, and numbers over time
     runs, outcome       which runs there were, and how they ended
     losses, metrics, optimizers, gradients      the numbers of each run
+    data, weights       what it was given, and which weights it ran
     series              those numbers by name, on one axis of iterations through all runs
     times, settings, workflow, where            how long it took, what it ran with, how it is wired, where it is
 """

@@ -51,7 +51,7 @@ def gradient_totals(tables: Tables) -> list[Row]:
     """A row for each parameter of each optimizer, in order, with the `epoch` and `iteration` of its first step.
 
     Of its `steps`, it counts those in which it was `trainable`, `received` a gradient, and that gradient `flowed`: was
-    finite and not zero. `peak` is its largest norm, and `nonfinite` counts values.
+    finite and not zero. `peak` is its largest norm, `nonfinite` counts values, and `last_nonzero` is a `seq`.
     """
     rows = tables.totals(
         "grad_stats",
@@ -66,6 +66,9 @@ def gradient_totals(tables: Tables) -> list[Row]:
         flowed=(pc.is_finite(_NORM) & (_NORM > 0), "sum"),
         nonfinite=("nonfinite", "sum"),
         peak=("norm", "max"),
+        numel=("numel", "max"),
+        engine=("engine", "min"),
+        last_nonzero=(pc.if_else(_NORM != 0, pc.field("seq"), pc.scalar(-1)), "max"),
     )
     for row in rows:
         row.key = (row.model, row.parameter)

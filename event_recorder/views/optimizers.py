@@ -47,6 +47,14 @@ def optimizer_steps(tables: Tables, optimizer_id: int) -> Row:
 
 
 @view
+def steps_in(tables: Tables, optimizer_id: int, run: EngineRun) -> Row:
+    """As `optimizer_steps`, for those of one run that were not skipped."""
+    steps = optimizer_steps(tables, optimizer_id)
+    own = (steps.engine_id == run.engine_id) & (steps.engine_run == run.engine_run) & ~steps.skipped
+    return Row(**{name: values[own] for name, values in vars(steps).items()})
+
+
+@view
 def updates(tables: Tables) -> dict[tuple[int, int], Row]:
     """As `optimizer_steps`, for all optimizers of a run together, by the key of that run."""
     columns = [name for name in _STEP_COLUMNS if name not in RUN]

@@ -1,4 +1,4 @@
-"""Decorators that make a test of a small training. Every rule needs a faulty one and a healthy one.
+"""Decorators that make a test of a small training. Every rule needs two faulty ones and a healthy one.
 
     @twins(gradient_is_kept_after_step, subject="head", iteration=2)
     def test_only_the_body_is_cleared(faulty):

@@ -97,7 +97,7 @@ def test_a_clean_run_says_how_many_checks_ran(run):
 
 
 def test_every_built_in_kind_is_declared_and_has_a_fix():
-    assert set(KINDS) <= set(kinds.KINDS)
+    assert sorted(kinds.KINDS) == KINDS
     assert {effect for one in builtin_rules() for effect in one.explains} <= set(kinds.KINDS)
     assert [one.name for one in builtin_rules() if not one.hint] == []
 

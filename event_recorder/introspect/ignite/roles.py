@@ -1,11 +1,9 @@
 """What a handler is for, judged by the classes and methods of Ignite and torch that it uses, not by its own name."""
 
-import dis
 import functools
 import sys
 import types
 from collections.abc import Iterator
-from itertools import pairwise
 
 from ignite.engine.engine import Engine
 
@@ -25,7 +23,7 @@ _MOST_NAMES = 64
 
 
 def roles_of(handler: object) -> str | None:
-    """Those of `count`, `run`, `save`, `schedule` and `stop` that apply, joined by spaces."""
+    """Those of `run`, `save`, `schedule` and `stop` that apply, joined by spaces."""
     return " ".join(sorted(set(_roles(handler, depth=2)))) or None
 
 
@@ -38,7 +36,7 @@ def _roles(thing: object, depth: int) -> Iterator[str]:
     yield from _roles_of_class(thing)
     function = thing if type(thing) is types.FunctionType else class_attribute(type(thing), "__call__")
     if depth and type(function) is types.FunctionType and is_users(function.__code__.co_filename):
-        yield from _roles_of_code(function.__code__)
+        yield from (_BY_METHOD[name] for name in function.__code__.co_names if name in _BY_METHOD)
         used = [function.__globals__.get(name) for name in function.__code__.co_names[:_MOST_NAMES]]
         for value in [*used, *closure_of(function).values()]:
             yield from _roles(value, depth - 1)
@@ -48,18 +46,6 @@ def _roles_of_class(thing: object) -> Iterator[str]:
     for kind in type(thing).__mro__:
         if kind.__name__ in _BY_CLASS and kind.__module__.startswith(("ignite.", "torch.")):
             yield _BY_CLASS[kind.__name__]
-
-
-@functools.lru_cache(maxsize=256)
-def _roles_of_code(code: types.CodeType) -> frozenset[str]:
-    roles = set()
-    for first, second in pairwise(dis.get_instructions(code)):
-        if second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _BY_METHOD:
-            roles.add(_BY_METHOD[second.argval])
-        adds_in_place = second.opname == "INPLACE_ADD" or second.argrepr == "+="
-        if adds_in_place and type(first.argval) is int and first.argval == 1:
-            roles.add("count")
-    return frozenset(roles)
 
 
 def is_attached_by_framework(engine: Engine) -> bool:

@@ -10,7 +10,7 @@ import enum
 import functools
 import inspect
 import types
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -51,8 +51,6 @@ class _Path:
     key: str = ""
     #: The user's line that names it.
     location: str | None = None
-    #: How often the handler had run the engine when it took hold of this.
-    runs: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +80,6 @@ class _Walk:
         self.found: dict[tuple[str, int, str | None], Access] = {}
         self._stack: list[types.CodeType] = []
         self._calls = 0
-        self._runs: Counter[int] = Counter()
 
     def note(self, kind: str, engine: Any, key: str | None, location: str | None = None) -> None:
         self.found.setdefault((kind, id(engine), key), Access(kind, engine, key, location))
@@ -91,8 +88,6 @@ class _Walk:
         for value in values:
             if type(value) is _Path and value.key:
                 self.note(kind, value.engine, value.key, value.location)
-                if kind == "read" and 0 < value.runs < self._runs[id(value.engine)]:
-                    self.note("late_read", value.engine, value.key, value.location)
         return _UNKNOWN
 
     def call(self, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -131,8 +126,7 @@ class _Walk:
                 self.use(self._item(owner, args[0]) if args else owner)
         elif name == "run":
             self.note("run", owner, None)
-            self._runs[id(owner)] += 1
-            return _Path(owner, runs=self._runs[id(owner)])
+            return _Path(owner)
         elif name in _REQUESTS:
             self.note("write", owner, _REQUESTS[name])
         elif name in ("fire_event", "_fire_event"):
@@ -247,7 +241,7 @@ class _Walk:
             return _UNKNOWN
         if is_a(owner, Engine):
             if name == "state":
-                return _Path(owner, runs=self._runs[id(owner)])
+                return _Path(owner)
             if callable(getattr(Engine, name, None)):
                 return _Member(owner, name)
         value = inspect.getattr_static(owner, name, _UNKNOWN)

@@ -1,7 +1,8 @@
 """Calls of modules, as their frames show them."""
 
+import traceback
 from collections.abc import Iterable
-from types import FrameType, FunctionType, TracebackType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -105,13 +106,9 @@ def _source_file(module: nn.Module) -> str | None:
     return forward.__code__.co_filename if type(forward) is FunctionType else None
 
 
-def frames_of(traceback: TracebackType | None) -> list[FrameType]:
+def frames_of(error: BaseException) -> list[FrameType]:
     """Outermost first."""
-    frames = []
-    while traceback is not None:
-        frames.append(traceback.tb_frame)
-        traceback = traceback.tb_next
-    return frames
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_lineno is not None]
 
 
 @unobserved

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -34,6 +35,14 @@ _data_numbers = Numbering()
 def dataset_of(data: object) -> object:
     """A DataLoader's data set. Any other data is its own."""
     return field(data, "dataset") if is_a(data, DataLoader) else data
+
+
+def dropped_by(data: object) -> int:
+    """How many samples a DataLoader leaves out of each pass, since they do not fill a batch."""
+    batcher = field(data, "batch_sampler")
+    if type(batcher) is not BatchSampler or batcher.drop_last is not True:
+        return 0
+    return max(length_of(batcher.sampler), 0) % batcher.batch_size
 
 
 def data_number(data: object) -> int | None:

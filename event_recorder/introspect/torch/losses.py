@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from event_recorder.introspect.torch.layers import tensors_in
-from event_recorder.introspect.torch.tensors import is_tensor, on_host, plain, unobserved
+from event_recorder.introspect.torch.tensors import is_tensor, on_host, plain, shape_of, unobserved
 
 T = TypeVar("T")
 
@@ -32,6 +32,8 @@ class LossCall:
     ignore_index: int | None
     log_target: bool | None
     weighted: bool
+    #: That of the predictions, which `linear_cross_entropy` makes itself from its input.
+    shape: tuple[int, ...]
 
     @property
     def class_axis(self) -> int | None:
@@ -40,12 +42,18 @@ class LossCall:
         return None if axis is None or not self.input.ndim else axis % self.input.ndim
 
 
+@unobserved
 def called_loss(frame: FrameType) -> LossCall | None:
-    code, variables = frame.f_code, frame.f_locals
+    code = frame.f_code
+    variables = frame.f_locals
     predictions = variables.get(code.co_varnames[0])
     target = variables.get("target", variables.get("targets"))
     if not is_tensor(predictions):
         return None
+
+    shape = shape_of(predictions)
+    if is_tensor(head := variables.get("linear_weight")):
+        shape = shape[:-1] + shape_of(head)[:-1]
 
     def setting(name: str, kind: type[T]) -> T | None:
         return variables[name] if type(variables.get(name)) is kind else None
@@ -58,6 +66,7 @@ def called_loss(frame: FrameType) -> LossCall | None:
         setting("ignore_index", int),
         setting("log_target", bool),
         variables.get("weight") is not None,
+        shape,
     )
 
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from event_recorder.identity import is_a, is_one_of
+from event_recorder.introspect.ignite.handlers import step_function, users_handler
 from event_recorder.introspect.python.frames import is_users, user_frames, variables_of
 from event_recorder.introspect.python.objects import attributes, closure_of, subclasses
 from event_recorder.introspect.torch.devices import accelerators_of
@@ -29,7 +30,10 @@ from event_recorder.introspect.torch.modules import (
 )
 
 _ENGINE_FIELDS = ("state", "logger", "_event_handlers", "_process_function", "_dataloader_iter", "_allowed_events")
-_MAX_VISITS, _MAX_DEPTH = 2000, 6
+_MAX_VISITS = 2000
+_MAX_DEPTH = 6
+#: Models are not looked for inside these. Subclasses of the containers may have methods of the user's.
+_OPAQUE = (list, tuple, dict, type, types.ModuleType, Engine, torch.Tensor, torch.utils.data.DataLoader)
 
 
 class Models:
@@ -37,7 +41,9 @@ class Models:
 
     def __init__(self, step: object = None, engine: Engine | None = None) -> None:
         self._models: list[tuple[str, weakref.ref[nn.Module]]] = []
-        found = [] if engine is None else list(reachable(step, engine, (nn.Module, Optimizer)))
+        found = []
+        if engine is not None:
+            found = list(reachable(step, engine, (nn.Module, Optimizer)))
         self.optimizers = [weakref.ref(thing) for _, thing in found if is_a(thing, Optimizer)]
         self._add([(name, thing) for name, thing in found if is_a(thing, nn.Module)])
 
@@ -61,7 +67,9 @@ class Models:
             if id(module) not in covered and parameters_in(module):
                 covered.add(id(module))
                 namesakes = sum(other.partition("#")[0] == name for other, _ in self._models)
-                self._models.append((f"{name}#{namesakes + 1}" if namesakes else name, weakref.ref(module)))
+                if namesakes:
+                    name += f"#{namesakes + 1}"
+                self._models.append((name, weakref.ref(module)))
 
     def accelerators(self) -> list[torch.device]:
         """Those that hold the models. Without a model, torch's current GPU, if one is in use."""
@@ -98,6 +106,19 @@ class Models:
             if held & missing:
                 missing = missing - held
                 self.add([model])
+
+
+def models_of_handlers(engine: Engine, known: Models) -> Models:
+    """The `known` models, and those that an engine's handlers use, themselves or by running another engine."""
+    entries = [entry for entries in list(engine._event_handlers.values()) for entry in entries]
+    handlers = [[users_handler(function), args, keywords] for function, args, keywords in entries]
+    found = [pair for handler in handlers for pair in reachable(handler, engine, (nn.Module, Engine))]
+    for other in {id(thing): thing for _, thing in found if is_a(thing, Engine) and thing is not engine}.values():
+        found += reachable(step_function(other), other, (nn.Module,))
+    models = Models()
+    models._models = known._models.copy()
+    models._add([(name, thing) for name, thing in found if is_a(thing, nn.Module)])
+    return models
 
 
 def instances(*bases: type) -> list[Any]:
@@ -152,16 +173,16 @@ def _neighbours(name: str, thing: Any) -> Iterable[tuple[str, Any]]:
         return [*(_added_to(owner) if is_a(owner, Engine) else [(name, owner)]), (name, thing.__func__)]
     if issubclass(kind, functools.partial):
         return [(name, thing.func), *((name, arg) for arg in thing.args), *thing.keywords.items()]
-    if issubclass(kind, list | tuple | dict):
-        return (
-            [(key if type(key) is str else name, item) for key, item in first_items(thing)]
-            if kind in (list, tuple, dict)
-            else ()
-        )
-    if issubclass(kind, type | types.ModuleType | Engine | torch.Tensor | torch.utils.data.DataLoader):
+    if kind is dict:
+        return [(key if type(key) is str else name, item) for key, item in first_items(thing)]
+    if kind is list or kind is tuple:
+        return [(name, item) for _, item in first_items(thing)]
+    if issubclass(kind, _OPAQUE):
         return ()
-    call = vars(kind).get("__call__")
-    return [*((str(key), value) for key, value in first_items(attributes(thing))), *([(name, call)] if call else [])]
+    found = [(str(key), value) for key, value in first_items(attributes(thing))]
+    if call := vars(kind).get("__call__"):
+        found.append((name, call))
+    return found
 
 
 def _global_names(code: types.CodeType) -> list[str]:

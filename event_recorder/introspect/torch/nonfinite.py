@@ -9,12 +9,14 @@ from typing import Literal
 
 import torch
 
-from event_recorder.introspect.torch.autograd import Node, inputs_of, operation
-from event_recorder.introspect.torch.operations import (
+from event_recorder.introspect.torch.autograd import (
+    Node,
+    inputs_of,
     is_leaf,
     is_singular,
     nearest_nodes,
     number_of,
+    operation,
     past_views,
     saved_exponent,
     saved_values,

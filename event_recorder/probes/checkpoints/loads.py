@@ -1,22 +1,26 @@
-"""The `state_loads` table: `load_state_dict` of models, optimizers, schedulers, scalers, engines and savers."""
+"""The `loads` table: `load_state_dict` of models, optimizers, schedulers, scalers, engines and savers."""
 
-import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from ignite.engine.engine import Engine
 from torch import nn
+from torch.optim import Optimizer
 
-from event_recorder.identity import ByIdentity, is_a, model_ids
+from event_recorder.identity import ByIdentity, engine_ids, is_a, model_ids
 from event_recorder.introspect.ignite.checkpoints import ROLES, fit_of, named_weights, role_of
 from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.python.objects import subclasses
 from event_recorder.introspect.torch.compiler import uncompiled
-from event_recorder.introspect.torch.modules import parts_of, unwrapped
+from event_recorder.introspect.torch.modules import parts_of, unwrapped, weights_of
+from event_recorder.introspect.torch.optimizers import innermost
+from event_recorder.introspect.torch.progress import optimizer_steps
+from event_recorder.introspect.torch.tensors import unobserved
 from event_recorder.probes.checkpoints.files import reads
+from event_recorder.probes.optim.optimizers import known_optimizer
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
@@ -24,11 +28,8 @@ from event_recorder.runtime.patching import Original, Patches
 from event_recorder.runtime.rows import write_row
 from event_recorder.runtime.schedule import is_milestone
 from event_recorder.schema import Row
-from event_recorder.stats.weights import are_unrelated, weight_samples, weights_fingerprint
+from event_recorder.stats.weights import weights_fingerprint
 from event_recorder.text import listing
-
-#: These fill a model's tensors without calling its `load_state_dict`.
-_OTHER_LOADERS = ("transformers", "diffusers", "accelerate", "deepspeed", "torch.distributed.checkpoint")
 
 
 @dataclass
@@ -36,8 +37,6 @@ class _Loads:
     count: int = 0
     #: The number of the last file that had been read when one of them got a row.
     read: int = 0
-    #: Of a model that was loaded outside any run: some of its weights, until a run uses it.
-    samples: list[NDArray[np.float32]] = field(default_factory=list)
 
 
 class _Thread(threading.local):
@@ -47,54 +46,64 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _loads: ByIdentity[_Loads] = ByIdentity()
+#: Of each model, when a run last used it.
+_versions: ByIdentity[int] = ByIdentity()
 
 
 def install(patches: Patches) -> None:
     patches.wrap(nn.Module, "load_state_dict", _load_state_dict)
     for role, bases in ROLES.items():
-        overriding = {kind for base in bases for kind in subclasses(base)} if role == "scheduler" else set(bases)
+        overriding = set(bases)
+        if role == "scheduler":
+            overriding = overriding.union(*map(subclasses, bases))
         for kind in overriding - {nn.Module}:
             if "load_state_dict" in vars(kind) and kind.__module__.startswith(("torch.", "ignite.")):
                 patches.wrap(kind, "load_state_dict", _load_state_dict)
 
 
-def was_loaded(thing: object) -> bool | None:
-    """Whether state was loaded into it, or for a model into a part of it. None if that may have happened unseen."""
-    if not is_a(thing, nn.Module):
-        return _loads.get(thing) is not None
-    if any(_loads.get(part.module) is not None for part in parts_of(thing)):
-        return True
-    return None if any(name in sys.modules for name in _OTHER_LOADERS) else False
+def was_loaded(thing: object) -> bool:
+    """Whether its `load_state_dict` was called, or for a model that of a part of it."""
+    if is_a(thing, nn.Module):
+        return any(_loads.get(part.module) is not None for part in parts_of(thing))
+    return _loads.get(thing) is not None
 
 
-def was_reinitialised(model: nn.Module) -> bool | None:
-    """Whether nothing is left of what was loaded into a model. This is told once, and is otherwise None."""
-    loads = _loads.get(model)
-    if loads is None or not loads.samples:
-        return None
-    before, loads.samples = loads.samples, []
-    return are_unrelated(before, weight_samples(named_weights(model).values()))
+def note_use(model: nn.Module) -> None:
+    """Some loaders fill a model's own tensors and then hand them to `load_state_dict`. Versions tell of that."""
+    _versions.put(model, _version_of(model))
+
+
+@unobserved
+def _version_of(model: nn.Module) -> int:
+    return sum(tensor._version for _, tensor in islice(weights_of(model), 4) if not tensor.is_inference())
 
 
 def _load_state_dict(original: Original, target: object, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     was_busy = _thread.busy
+    is_untouched = _is_untouched(target)
     try:
         _thread.busy = True
         result = original(target, *args, **kwargs)
     finally:
         _thread.busy = was_busy
     if not was_busy:
-        _note_load(target, args[0] if args else kwargs.get("state_dict"), result)
+        _note_load(target, next(iter(args), kwargs.get("state_dict")), result, bool(is_untouched))
     return result
 
 
 @uncompiled
 @contained
-def _note_load(target: object, state: object, result: object) -> None:
+def _is_untouched(target: object) -> bool:
+    return is_a(target, nn.Module) and _versions.get(unwrapped(target)) in (None, _version_of(unwrapped(target)))
+
+
+@uncompiled
+@contained
+def _note_load(target: object, state: object, result: object, is_untouched: bool) -> None:
     loads = _loads.get(target) or _loads.put(target, _Loads())
     loads.count += 1
-    last_read = reads[-1].number if reads else 0
+    last_read = max((read.number for read in list(reads)), default=0)
     is_routine = local.lane.scope.engine is not None and last_read == loads.read
     if is_routine and not is_milestone(loads.count, 4):  # a target network is loaded in every step
         return
@@ -102,23 +111,30 @@ def _note_load(target: object, state: object, result: object) -> None:
     role = role_of(target)
     row: Row = {"role": role, "target": type(target).__name__, "location": user_location()}
     if is_a(target, nn.Module):
-        row |= _model_columns(target, state, result)
-        _mark_loaded(target)
+        row |= _model_columns(target, state, result, is_untouched)
+        for part in parts_of(target):
+            _loads.put(part.module, _loads.get(part.module) or _Loads())
         sources = (read for read in reversed(reads) if row["weights"] in read.weights)
     else:
+        row |= _progress_columns(target)
         sources = (read for read in reversed(reads) if role in read.roles)
     row["file"] = next((read.file for read in sources), None)
-    active.when_writing(partial(write_row, "state_loads", row))
+    active.when_writing(partial(write_row, "loads", row))
 
 
-def _mark_loaded(model: nn.Module) -> None:
-    for _, module, _ in parts_of(model):
-        loads = _loads.get(module) or _loads.put(module, _Loads())
-        is_watched = module is unwrapped(model) and local.lane.scope.engine is None
-        loads.samples = weight_samples(named_weights(module).values()) if is_watched else []
+def _progress_columns(target: object) -> Row:
+    if is_a(target, Engine):
+        return {"target_engine_id": engine_ids(target), "progress": int(target.state.iteration)}
+    if is_a(target, Optimizer):
+        optimizer = innermost(target)
+        return {
+            "optimizer_id": known_optimizer(optimizer).labels["optimizer_id"],
+            "progress": optimizer_steps(optimizer),
+        }
+    return {}
 
 
-def _model_columns(model: nn.Module, state: object, result: Any) -> Row:
+def _model_columns(model: nn.Module, state: object, result: Any, is_untouched: bool) -> Row:
     missing, unexpected = result
     fit = fit_of(model, state, missing, unexpected)
     return {
@@ -133,5 +149,5 @@ def _model_columns(model: nn.Module, state: object, result: Any) -> Row:
         "unexpected_keys": listing(map(str, unexpected), 4),
         "renamed": fit.renamed,
         "head_missing": fit.is_head_missing,
-        "aliased": fit.is_aliased,
+        "aliased": fit.is_aliased and is_untouched,
     }

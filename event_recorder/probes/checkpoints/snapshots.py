@@ -12,7 +12,7 @@ from event_recorder.introspect.torch.devices import accelerators_of
 from event_recorder.introspect.torch.modules import parameters_in, weights_of
 from event_recorder.introspect.torch.optimizers import innermost, parameters_of
 from event_recorder.introspect.torch.randomness import generators
-from event_recorder.probes.checkpoints.loads import was_loaded, was_reinitialised
+from event_recorder.probes.checkpoints.loads import note_use, was_loaded
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.optim.optimizers import all_optimizers, known_optimizer
 from event_recorder.probes.optim.scheduler import known_scheduler, schedulers_of
@@ -86,13 +86,13 @@ def _accelerators(run: Run) -> list[torch.device]:
 
 
 def _model_row(name: str, model: nn.Module) -> Row:
+    note_use(model)
     return {
         "kind": "weights",
         "subject": name,
         "subject_id": model_ids(model),
         "fingerprint": weights_fingerprint(tensor for _, tensor in weights_of(model)),
         "loaded": was_loaded(model),
-        "reinitialised": was_reinitialised(model),
     }
 
 

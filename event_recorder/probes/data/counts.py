@@ -177,16 +177,4 @@ def compare_repeat(first: Pass, second: Pass) -> Iterator[Row]:
         if new is None or old.shape is None or (old.shape, old.holds) != (new.shape, new.holds):
             continue
         row: Row = {"path": path, "holds": old.holds, "shape": old.shape, "by_index": by_index, "compared": len(before)}
-        row["changed"] = int((old.keys[before] != new.keys[after]).sum())
-        yield row | (_relabelled(first, second, path) if old.holds == "label" else {})
-
-
-def _relabelled(first: Pass, second: Pass, path: str) -> Row:
-    old, new = first.keys_without(path), second.keys_without(path)
-    if old is None or new is None:
-        return {}
-    keys, places, frequencies = np.unique(old, return_index=True, return_counts=True)
-    single = frequencies == 1
-    _, before, after = np.intersect1d(keys[single], new, return_indices=True)
-    differs = first.columns[path].keys[places[single][before]] != second.columns[path].keys[after]
-    return {"recognised": len(before), "relabelled": int(differs.sum())}
+        yield row | {"changed": int((old.keys[before] != new.keys[after]).sum())}

@@ -1,4 +1,4 @@
-"""The `sample_*` and `label_overlaps` tables: hashing the samples of the first passes over each data set."""
+"""The `sample_*` tables: hashing the samples of the first passes over each data set."""
 
 import itertools
 from collections import deque
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from event_recorder.identity import ByIdentity, Numbering, is_a
 from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.python.lengths import UNKNOWN, length_of
-from event_recorder.introspect.torch.loaders import dataset_of, in_source
+from event_recorder.introspect.torch.loaders import dataset_of, dropped_by, in_source
 from event_recorder.introspect.torch.samplers import sampler_of
 from event_recorder.introspect.torch.samples import OnDevice, Samples, split
 from event_recorder.probes.data import counts
@@ -165,6 +165,7 @@ class Passes(Probe):
                 "dataset_id": dataset_id if dataset_id > 0 else None,
                 "began": began if type(began) is int else None,
                 "available": self._length,
+                "dropped": dropped_by(data),
             }
         return look
 
@@ -192,7 +193,7 @@ class Passes(Probe):
             return
         if look.repeats is not None:
             for row in counts.compare_repeat(look.repeats.samples, samples):
-                write_row("sample_repeats", {"pass_id": look.repeats.id, **row})
+                write_row("sample_comparisons", {"kind": "repeat", "pass_id": look.repeats.id, **row})
         if look.row is not None:
             samples.source = self._source(samples)
             kept = _Kept(look.row["pass_id"], self.run.engine_id, look.dataset_id, samples, look.repeats is not None)
@@ -201,7 +202,10 @@ class Passes(Probe):
                 write_row("sample_labels", {"pass_id": kept.id, **row})
             _memory.kept[look.trains].append(kept)
             for other in _memory.kept[not look.trains]:
-                _compare(*((kept, other) if look.trains else (other, kept)))
+                if look.trains:
+                    _compare(kept, other)
+                else:
+                    _compare(other, kept)
 
     def _source(self, samples: counts.Pass) -> counts.Source | None:
         data = self.run.engine.state.dataloader
@@ -217,10 +221,10 @@ class Passes(Probe):
 
 
 def _compare(training: _Kept, evaluation: _Kept) -> None:
-    pair = {"training_pass": training.id, "evaluation_pass": evaluation.id}
+    pair = {"pass_id": evaluation.id, "training_pass_id": training.id}
     shared = counts.shared_samples(training.samples, evaluation.samples)
     if shared is not None:
         by_index = counts.shared_indices(training.samples, evaluation.samples)
-        write_row("sample_overlaps", {**pair, "shared": shared, "shared_indices": by_index})
+        write_row("sample_comparisons", {"kind": "overlap", **pair, "shared": shared, "shared_indices": by_index})
     for row in counts.unseen_labels(training.samples, evaluation.samples):
-        write_row("label_overlaps", {**pair, **row})
+        write_row("sample_comparisons", {"kind": "labels", **pair, **row})

@@ -20,6 +20,7 @@ from event_recorder.introspect.python.values import (
     text_length,
     walk,
 )
+from event_recorder.introspect.torch.autograd import witness_of
 from event_recorder.introspect.torch.tensors import (
     base_array,
     host_number,
@@ -266,10 +267,6 @@ class Outputs(_Values):
             incidents.note_nonfinite(iteration, "output", math.nan)
 
 
-class _Witness:
-    """Lives as long as the autograd node that it is left with."""
-
-
 def _count_live_graphs(run: Run, path: str, output: torch.Tensor) -> int:
     """Whether something keeps outputs' graphs cannot be told from the tensors, which a sum does not keep."""
     graphs = run.history.graphs
@@ -278,5 +275,5 @@ def _count_live_graphs(run: Run, path: str, output: torch.Tensor) -> int:
         return 0
     count = len(alive)
     if count < _MOST_GRAPHS:
-        alive.add(output.grad_fn.metadata.setdefault("event_recorder", _Witness()))  # type: ignore[attr-defined]
+        alive.add(witness_of(output.grad_fn))
     return count

@@ -11,6 +11,7 @@ from typing import Any
 
 from event_recorder.introspect.python.frames import is_users
 from event_recorder.masking import mask_text
+from event_recorder.probes.model.failures import failed_layer
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Original, Patches
@@ -83,6 +84,7 @@ def note_error(error: BaseException) -> None:
         "traceback": mask_text("".join(described.format())[-_MAX_TRACEBACK:]),
         "location": users[-1] if users else None,
         "number": next(_numbers),
+        **(failed_layer(error) or {}),
     }
     _propagating.row, _propagating.identity = write_pending(Site("errors", row)), _identity(error)
     _propagating.last_written = _propagating.identity

@@ -4,7 +4,7 @@ import json
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import FunctionType, MethodType
+from types import MethodType
 
 from ignite.engine.engine import Engine
 from ignite.engine.events import EventsList
@@ -23,8 +23,8 @@ from event_recorder.introspect.ignite.handlers import (
 )
 from event_recorder.introspect.ignite.roles import is_attached_by_framework, roles_of
 from event_recorder.introspect.ignite.state_access import Access, infer
-from event_recorder.introspect.python.construction import lines_that_made
-from event_recorder.introspect.python.frames import user_location
+from event_recorder.introspect.python.definitions import construction_site
+from event_recorder.introspect.python.frames import user_frames, user_location
 from event_recorder.introspect.python.objects import attributes
 from event_recorder.probes.engine.loop import Loop
 from event_recorder.probes.engine.state_changes import Actor
@@ -86,7 +86,9 @@ def _remove_event_handler(original: Original, engine: Engine, handler: object, e
 
 def _attachments_of(engine: Engine) -> dict[int, Attachment]:
     known = _attachments.get(engine)
-    return _attachments.put(engine, {}) if known is None else known
+    if known is None:
+        known = _attachments.put(engine, {})
+    return known
 
 
 def _attachment_of(engine: Engine, event: object, entry: Entry, location: str | None = None) -> Attachment:
@@ -129,25 +131,19 @@ def _settings(handler: object) -> str | None:
 
 @contained
 def _note_attached(engine: Engine, event: object, entry: Entry) -> None:
-    attachment = _attachment_of(engine, event, entry, _made_at(engine, entry) or user_location())
-    attachment.row["by_framework"] = is_attached_by_framework(engine)
+    by_framework = is_attached_by_framework(engine)
+    made_at = _made_at(entry) if by_framework else None
+    attachment = _attachment_of(engine, event, entry, made_at or user_location())
+    attachment.row["by_framework"] = by_framework
     _write_when_possible(engine, attachment, removal=None)
 
 
-def _made_at(engine: Engine, entry: Entry) -> str | None:
-    """For an object that a framework attaches. Several of one class are attached in the order of their lines."""
-    owner = _owner(entry)
-    lines = [] if type(owner) is FunctionType else lines_that_made(type(owner).__name__)
-    if len(lines) < 2:
-        return lines[0] if lines else None
-    attached = [other for entries in engine._event_handlers.values() for other in entries if other is not entry]
-    earlier = {id(other) for other in map(_owner, attached) if type(other) is type(owner) and other is not owner}
-    return lines[len(earlier)] if len(earlier) < len(lines) else None
-
-
-def _owner(entry: Entry) -> object:
-    handler = users_handler(entry[0])
-    return handler.__self__ if type(handler) is MethodType else handler
+def _made_at(entry: Entry) -> str | None:
+    """MONAI attaches all of a workflow's handlers in its constructor, so the line that attached one tells nothing."""
+    owner = users_handler(entry[0])
+    if type(owner) is MethodType:
+        owner = owner.__self__
+    return construction_site(type(owner).__name__, "", [frame.f_code.co_filename for frame in user_frames()])
 
 
 @contained

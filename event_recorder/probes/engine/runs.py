@@ -1,8 +1,7 @@
-"""The `runs` table, and an engine's rows in `restores`."""
+"""The `runs` table."""
 
 import sys
 import threading
-from functools import partial
 
 from ignite.engine.engine import Engine
 
@@ -11,8 +10,9 @@ from event_recorder.probes import emit
 from event_recorder.probes.engine import dataloader, dispatch, exceptions, registrations
 from event_recorder.probes.engine.loop import Loop, current_loop, leave_adopted
 from event_recorder.probes.engine.step import introduce_step
-from event_recorder.probes.engines import history_of, names_of_run
+from event_recorder.probes.engines import names_of_run
 from event_recorder.probes.moments import announce
+from event_recorder.probes.process.cpu_times import core_times, core_times_since
 from event_recorder.probes.run import current_run
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
@@ -36,7 +36,6 @@ def install(patches: Patches) -> None:
     patches.wrap(Engine, "_internal_run", _internal_run)
     patches.wrap(Engine, "_internal_run_legacy", _internal_run)
     patches.wrap(Engine, "_handle_exception", _handle_exception)
-    patches.after(Engine, "load_state_dict", _note_restored)
 
 
 def _run(original: Original, engine: Engine, *args: object, **kwargs: object) -> object:
@@ -96,6 +95,8 @@ def _begin(loop: Loop) -> None:
     if has_data:
         dataloader.note_load(loop, engine.state.dataloader, "run")
     introduce_step(loop)
+    if loop.outermost is None:
+        loop.core_times = core_times()
     announce(loop.moments.run_started)
 
 
@@ -110,7 +111,7 @@ def _end(loop: Loop, outcome: str) -> None:
     emit.transfer(wait=is_outermost)
     if is_outermost or outcome != "raised":
         exceptions.note_outcome(swallowed=False)
-    _note_run(loop.engine, outcome)
+    _note_run(loop.engine, outcome, **core_times_since(loop.core_times))
 
 
 def _note_run(engine: Engine, action: str, **columns: object) -> None:
@@ -134,8 +135,3 @@ def _handle_exception(original: Original, engine: Engine, error: BaseException) 
             exceptions.note_outcome(swallowed=False)
             if loop is not None:
                 loop.leave()
-
-
-def _note_restored(engine: Engine) -> None:
-    row = {"restored": "engine", "restored_id": history_of(engine).id, "progress": int(engine.state.iteration)}
-    active.when_writing(partial(write_row, "restores", {**row, "location": user_location()}))

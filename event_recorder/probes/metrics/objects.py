@@ -2,7 +2,6 @@
 
 import sys
 import types
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from ignite.engine.engine import Engine
@@ -57,30 +56,22 @@ class AttachedMetrics(Probe):
     def run_started(self) -> None:
         engine = self.run.engine
         known = _introduced.get(engine) or _introduced.put(engine, {})
-        attached = _attached(engine)
-        for event, metric, name in attached:
+        for event, metric, name in _attached(engine):
             once = known.setdefault((_metric_ids(metric), name), Once("metric_objects"))
             if not once.is_due:
                 continue
             origin = _origins.get(metric) or _Origin()
-            recipe = metrics.recipe(metric)
             source = metrics.source_of(metric)
-            twin = next(other for _, other, _ in attached if other is metric or _is_made_alike(other, recipe))
             row = {
                 "metric": type(metric).__name__,
                 "metric_id": _metric_ids(metric),
                 "name": name,
                 "event": event_name(event),
                 "better": metrics.better_way(metric, origin.maker),
-                "same_as": None if twin is metric else _metric_ids(twin),
                 "source_id": None if source is None else _metric_ids(source),
                 "location": origin.location,
             }
             once.write(row)
-
-
-def _is_made_alike(metric: Metric, recipe: Hashable | None) -> bool:
-    return recipe is not None and metrics.recipe(metric) == recipe
 
 
 def _attached(engine: Engine) -> list[_Attached]:

@@ -49,16 +49,18 @@ class _Overheard:
 def _call(original: Original, stopper: object, engine: object) -> object:
     __tracebackhide__ = True
     scores: list[object] = []
+    had_best = attributes(stopper).get("best_score") is not None
     result = original(_Overheard(stopper, scores), engine)
-    _note(stopper, engine, scores)
+    _note(stopper, engine, scores, had_best)
     return result
 
 
 @contained
-def _note(stopper: object, engine: object, scores: list[object]) -> None:
+def _note(stopper: object, engine: object, scores: list[object], had_best: bool) -> None:
     fields = attributes(stopper)
-    score = fetched_number(scores[0]) if scores else None  # the stopper has compared it
-    waited, patience = host_number(fields.get("counter")) or 0, host_number(fields.get("patience")) or 1
+    score = fetched_number(next(iter(scores), None))  # the stopper has compared it
+    waited = host_number(fields.get("counter")) or 0
+    patience = host_number(fields.get("patience")) or 1
     mode = fields.get("mode")
     row = {
         "stopper": type(stopper).__name__,
@@ -67,7 +69,10 @@ def _note(stopper: object, engine: object, scores: list[object]) -> None:
         "maximises": not (type(mode) is str and mode == "min"),
         "threshold": host_number(fields.get("threshold", fields.get("min_delta"))),
         "waited": int(waited),
+        "had_best": had_best,
         "stopped": waited >= patience,
         "score_location": definition(fields.get("score_function")),
     }
-    write_row("stopping_scores", row | ({} if score is None else source_of(score, engine)))
+    if score is not None:
+        row |= source_of(score, engine)
+    write_row("stopping_scores", row)

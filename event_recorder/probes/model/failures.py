@@ -1,4 +1,4 @@
-"""The `failed_layers` table, and the row in `losses` of a loss that raised. Both come from the traceback."""
+"""What a traceback shows: the layer that raised, and the row in `losses` of a loss that did."""
 
 import torch
 
@@ -15,23 +15,28 @@ from event_recorder.introspect.torch.losses import LOSS_CALLS, called_loss
 from event_recorder.introspect.torch.modules import unwrapped
 from event_recorder.introspect.torch.tensors import on_host, unobserved
 from event_recorder.probes.model.losses import write_loss
-from event_recorder.probes.run import Run
-from event_recorder.runtime.rows import write_row
+from event_recorder.probes.run import current_run
+from event_recorder.runtime.faults import contained
+from event_recorder.schema import Row
 
 
-def write_failure(run: Run, batch: object, error: BaseException) -> None:
-    frames = [frame for frame in frames_of(error.__traceback__) if frame.f_lineno is not None]
-    module_calls = [frame for frame in frames if frame.f_code is MODULE_CALL and "self" in frame.f_locals]
-    if module_calls:
-        module, inputs = called_module(module_calls[-1])
-        row = {
-            **name_of(module, layer_names(run.models))._asdict(),
-            "type": type(unwrapped(module)).__name__,
-            "location": location_of(frames[-1]),
-            "inputs": described(tensor for _, tensor in inputs[:4]),
-        }
-        write_row("failed_layers", row)
-    frame = next((frame for frame in frames if id(frame.f_code) in LOSS_CALLS), None)
+@contained
+def failed_layer(error: BaseException) -> Row:
+    """The columns of `errors` for the innermost module that was running, if one was."""
+    run = current_run()
+    calls = [frame for frame in frames_of(error) if frame.f_code is MODULE_CALL and "self" in frame.f_locals]
+    if run is None or not calls or not isinstance(error, Exception):
+        return {}
+    module, inputs = called_module(calls[-1])
+    name = ".".join(filter(None, name_of(module, layer_names(run.models))))
+    return {
+        "layer": f"{name} ({type(unwrapped(module)).__name__})",
+        "layer_inputs": described(tensor for _, tensor in inputs[:4]),
+    }
+
+
+def write_failed_loss(batch: object, error: BaseException) -> None:
+    frame = next((frame for frame in frames_of(error) if id(frame.f_code) in LOSS_CALLS), None)
     if frame is not None and (call := called_loss(frame)) and _are_on_host(call.input, call.target):
         write_loss(call, location_of(frame), batch, raised=True)
 

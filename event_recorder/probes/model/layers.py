@@ -8,13 +8,12 @@ import torch
 
 from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.python.tracing import stop_tracing
-from event_recorder.introspect.torch.autograd import MAX_NODES, Node
-from event_recorder.introspect.torch.operations import nearest_nodes, node_of, number_of
+from event_recorder.introspect.torch.autograd import MAX_NODES, Node, nearest_nodes, node_of, number_of
 from event_recorder.probes.hooks import Probe, register
-from event_recorder.probes.model import operations
-from event_recorder.probes.model.failures import write_failure
+from event_recorder.probes.model.failures import write_failed_loss
 from event_recorder.probes.model.inspection import Inspection
 from event_recorder.probes.model.kept_graphs import FOLLOWED_STEPS, KeptGraphs
+from event_recorder.probes.model.operations import write_operations
 from event_recorder.probes.model.origins import Origins
 from event_recorder.probes.model.outputs import MAX_LAYERS
 from event_recorder.probes.model.places import Blueprint
@@ -60,7 +59,6 @@ class LayersProbe(Probe):
         self._kept_graphs = KeptGraphs()
         #: Of the last inspected step's backward passes, by their number within it.
         self._blueprints: dict[int, Blueprint] = {}
-        self._singular_written: set[object] = set()
         # Of the current step:
         self._inspection: Inspection | None = None
         self._was_inspected = False
@@ -76,7 +74,8 @@ class LayersProbe(Probe):
         run = self.run
         self._passes = 0
         if self._was_inspected:
-            self._model_inputs, self._used_numbers = [], set()
+            self._model_inputs = []
+            self._used_numbers = set()
         self._was_inspected = self._schedule.is_inspected
         if self._was_inspected:
             self._inspection = Inspection(run, batch, thorough=run.is_requested(), model_inputs=self._model_inputs)
@@ -100,14 +99,10 @@ class LayersProbe(Probe):
         self._origins.before_backward(roots, self._blueprints.get(self._passes), watch)
 
     def _read_graph(self, inspection: Inspection, roots: list[Node]) -> None:
-        nodes, timeline = nearest_nodes(roots), inspection.timeline
-        blueprint = self._blueprints[self._passes] = Blueprint(nodes, timeline)
+        nodes = nearest_nodes(roots)
+        self._blueprints[self._passes] = Blueprint(nodes, inspection.timeline)
         self._used_numbers.update(map(number_of, nodes))
-        operations.write_attention(nodes, timeline)
-        operations.write_loss_operations(roots, timeline, inspection.batch_size)
-        if blueprint.singular:
-            singular = [nodes[index] for index in blueprint.singular]
-            operations.write_singular_operations(singular, timeline, self.run.models.slots(), self._singular_written)
+        write_operations(nodes, inspection.timeline)
         if len(nodes) == MAX_NODES:
             self.run.note_blind_spot(
                 "origin of a NaN", f"it is sought in the {MAX_NODES:,} operations nearest the loss"
@@ -132,7 +127,7 @@ class LayersProbe(Probe):
             self._end_inspection(self._inspection)
         self._origins.after_backward()
         if isinstance(error, Exception):
-            write_failure(self.run, field(self.run.engine.state, "batch"), error)
+            write_failed_loss(field(self.run.engine.state, "batch"), error)
 
     def _end_inspection(self, inspection: Inspection) -> None:
         inspection.tracer.stop()
@@ -149,7 +144,8 @@ class LayersProbe(Probe):
         """The tracer is left over only if an interruption cut `step_failed` short."""
         if self._inspection is not None:
             self._inspection.tracer.stop()
-        self._inspection, self._model_inputs = None, []
+        self._inspection = None
+        self._model_inputs = []
 
     @contained
     def inspection_for_metric(self) -> Inspection | None:

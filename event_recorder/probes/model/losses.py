@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from event_recorder.introspect.torch.autograd import inputs_of, operation
+from event_recorder.introspect.torch.autograd import inputs_of, node_of, operation, past_views, shape_of_result
 from event_recorder.introspect.torch.losses import LossCall, path_in
-from event_recorder.introspect.torch.operations import node_of, past_views, shape_of_result
 from event_recorder.introspect.torch.tensors import dtype_name, shape_of, unobserved
 from event_recorder.probes.emit import emit
 from event_recorder.probes.model.places import Timeline
@@ -36,9 +35,9 @@ def write_loss(
         "location": location,
         "reduction": call.reduction,
         "weighted": call.weighted,
-        "input_shape": shape_of(call.input),
+        "input_shape": call.shape,
         "log_target": call.log_target,
-        "source": None if source is None else operation(source),
+        "source": source and operation(source),
         "source_shape": shape_of_result(source),
         "input_path": path_in(batch, call.input) if source is None else None,
         "raised": raised,
@@ -46,7 +45,8 @@ def write_loss(
     if row["source"] == "LogSoftmax":
         before = past_views(inputs_of(source)[0])
         row["before_source"] = operation(before)
-        source = before if row["before_source"] == "Softmax" else source  # whose line is then the one to change
+        if row["before_source"] == "Softmax":
+            source = before  # whose line is then the one to change
     if timeline is not None:
         place = timeline.place_of(source)
         row["source_location"] = place.made_at or place.location
@@ -54,7 +54,8 @@ def write_loss(
     _put_range(numbers, "input_min", call.input)
     _measure_input(numbers, call)
     if call.target is not None:
-        row["target_shape"], row["target_dtype"] = shape_of(call.target), dtype_name(call.target)
+        row["target_shape"] = shape_of(call.target)
+        row["target_dtype"] = dtype_name(call.target)
         row["target_path"] = path_in(batch, call.target)
         _measure_target(numbers, call, model_inputs)
     emit(Site("losses", row), numbers)

@@ -10,11 +10,13 @@ from event_recorder.introspect.python.objects import attributes
 from event_recorder.introspect.torch.devices import CPU, accelerators_of, rng_state_of
 from event_recorder.introspect.torch.modules import is_training, parameters_in, parts_of
 from event_recorder.introspect.torch.tensors import host_number, unobserved
+from event_recorder.probes.emit import can_measure, emit_row
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_row
-from event_recorder.schema import Channel
+from event_recorder.schema import Channel, Row
+from event_recorder.stats.layers import readable
 
 _RANDOM = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase)
 
@@ -72,16 +74,30 @@ class Modes(Probe):
         models = self.run.models
         if not models:
             return
-        before, self._before, flags = self._before, None, models.training_flags()
+        before, self._before = self._before, None
+        flags = models.training_flags()
         if before is None:
             if flags != self._flags:
                 self._epoch = None
             return
         self._flags = flags
         for (name, model), (layers, devices, traces) in zip(models, before, strict=False):
-            row = {"model": name, "model_id": model_ids(model), "training": is_training(model)}
+            row: Row = {"model": name, "model_id": model_ids(model), "training": is_training(model)}
             counts = {"sensitive_layers": len(layers), "training_layers": sum(map(is_training, layers))}
-            write_row("modes", {**row, **counts, "acted": _traces(layers, devices) != traces if layers else None})
+            if layers:
+                row["acted"] = _traces(layers, devices) != traces
+            _write(row | counts, layers)
+
+
+@unobserved
+def _write(row: Row, layers: list[nn.Module]) -> None:
+    """A running mean begins at zero. Its counter tells nothing, as an average of the weights may leave that out."""
+    means = (layer._buffers.get("running_mean") for layer in layers if not is_training(layer))
+    mean = readable(next((mean for mean in means if mean is not None), None))
+    if mean is None or not can_measure():
+        write_row("modes", row)
+    else:
+        emit_row("modes", row, "running_mean", mean.abs().max())
 
 
 def _look_at(model: nn.Module) -> _Before:

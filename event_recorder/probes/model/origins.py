@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
-from event_recorder.introspect.python.definitions import singular_assignment
-from event_recorder.introspect.torch.autograd import Node, operation
+from event_recorder.introspect.torch.autograd import Node, is_singular, nearest_nodes, node_of, operation
 from event_recorder.introspect.torch.compiler import compiles_backward
 from event_recorder.introspect.torch.nonfinite import Origin, forward_origin, is_finite
-from event_recorder.introspect.torch.operations import is_singular, nearest_nodes, node_of
 from event_recorder.introspect.torch.tensors import host_number
 from event_recorder.probes.model.places import NOWHERE, Blueprint, Place
 from event_recorder.probes.model.watches import BackwardWatch, ForwardWatch
@@ -42,14 +40,16 @@ class Origins:
         if self._rows >= _MAX_ROWS or not roots:
             return
         loss = host_number(roots[0])
-        is_broken = is_finite(roots[0]) is False if watch else loss is not None and not math.isfinite(loss)
+        is_broken = loss is not None and not math.isfinite(loss)
+        if watch:
+            is_broken = is_finite(roots[0]) is False
         if is_broken:
             self._trace_forward(node_of(roots[0]), blueprint, watch)
         elif blueprint is not None and (watch or (loss is not None and blueprint.singular)):
             self._hook([node_of(root) for root in roots], blueprint, everything=watch is not None)
 
     def _trace_forward(self, root: Node, blueprint: Blueprint | None, watch: ForwardWatch | None) -> None:
-        origin = None if root is None else forward_origin(root)
+        origin = root and forward_origin(root)
         if watch and watch.birth and (origin is None or origin.cause in ("constant", "earlier")):
             self.note_birth(watch)
         elif origin is not None:
@@ -60,10 +60,9 @@ class Origins:
         row = {"direction": "forward", **place.columns(), "operation": operation(origin.node), "cause": origin.cause}
         if origin.cause == "parameter":
             slot = self._run.models.slots().get(id(origin.parameter))
-            return row | {"detail": None if slot is None else slot.name}
+            return row | {"detail": slot and slot.name}
         if origin.cause == "constant":
-            assignment = singular_assignment(place.location) if place.location else None
-            return row if assignment is None else row | {"detail": assignment[0], "location": assignment[1]}
+            return row
         ranges = summarise(origin.operands).result()[:, [MIN, MAX]]
         return row | {"detail": " and ".join(f"{low:.3g} to {high:.3g}" for low, high in ranges) or None}
 
@@ -78,7 +77,7 @@ class Origins:
             chosen = nearest_nodes(roots)
         else:
             positions = [index for index in blueprint.singular[:_MAX_HOOKED] if index < _NEAREST]
-            near = nearest_nodes(roots, positions[-1] + 1) if positions else []
+            near = nearest_nodes(roots, max(positions, default=-1) + 1)
             chosen = [near[index] for index in positions if index < len(near) and is_singular(near[index])]
         if chosen:
             self._backward = BackwardWatch(chosen), roots, blueprint
@@ -93,5 +92,6 @@ class Origins:
 
     def _write(self, row: Row) -> None:
         if self._rows < _MAX_ROWS and self._last_iteration != self._run.iteration:
-            self._rows, self._last_iteration = self._rows + 1, self._run.iteration
+            self._rows += 1
+            self._last_iteration = self._run.iteration
             write_row("nonfinite_origins", row)

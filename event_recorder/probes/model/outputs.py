@@ -1,4 +1,4 @@
-"""The `layers`, `model_inputs`, `sequence_layers` and `dropout_calls` tables."""
+"""What the calls of modules show: `layers` and `sequence_layers`, and rows of `layer_inputs` and `operations`."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from event_recorder.introspect.torch.tensors import dtype_name, shape_of, unobse
 from event_recorder.probes.emit import emit
 from event_recorder.runtime.rows import write_pending, write_row
 from event_recorder.runtime.stream import Site
-from event_recorder.schema import TABLES, Row
+from event_recorder.schema import TABLES, Channel, Row
 from event_recorder.stats.layers import readable, rows_differ, zero_and_saturated
 from event_recorder.stats.numbers import Numbers, is_null
 from event_recorder.stats.summary import MIN, STATISTICS, summarise
@@ -111,15 +111,15 @@ def _on_host(numbers: Numbers) -> Row:
 @unobserved
 def write_model_inputs(call: ModuleCall, inputs: list[tuple[str, torch.Tensor]]) -> None:
     inputs = inputs[:_MAX_INPUTS]
-    numbers = summarise([tensor for _, tensor in inputs], spare_columns=1, fingerprints=True)
+    numbers = summarise([tensor for _, tensor in inputs], spare_columns=1)
     rows = []
     for index, (path, tensor) in enumerate(inputs):
         described = {"path": path, "shape": shape_of(tensor), "dtype": dtype_name(tensor)}
-        rows.append(call.columns() | described | {"has_graph": tensor.requires_grad})
+        rows.append(call.name._asdict() | described | {"location": call.location, "has_graph": tensor.requires_grad})
         if (values := readable(tensor)) is not None:
             numbers.put((index, -1), rows_differ(values))
     numbers.then.append(lambda values: values[:, MIN:])
-    emit(Site("model_inputs", *rows), numbers)
+    emit(Site("layer_inputs", *rows, channel=Channel.OUTPUT), numbers)
 
 
 @unobserved
@@ -141,5 +141,5 @@ def write_dropout(frame: FrameType, caller: ModuleCall) -> None:
     settings = frame.f_locals
     rate = settings["p"]
     if settings["training"] is True and type(rate) is float and rate > 0 and not is_training(caller.module):
-        row = {"function": frame.f_code.co_name, "location": location_of(frame), "p": rate}
-        write_row("dropout_calls", caller.name._asdict() | row)
+        row = {"role": "dropout", "operation": frame.f_code.co_name, "location": location_of(frame), "p": rate}
+        write_row("operations", caller.name._asdict() | row)

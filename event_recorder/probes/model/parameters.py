@@ -7,7 +7,8 @@ import torch
 from torch.optim import Optimizer
 
 from event_recorder.identity import is_a
-from event_recorder.introspect.torch.autograd import MAX_NODES, AutogradGraph, read_graph
+from event_recorder.introspect.torch.autograd import MAX_NODES
+from event_recorder.introspect.torch.graphs import AutogradGraph
 from event_recorder.introspect.torch.models import instances
 from event_recorder.introspect.torch.modules import Slot
 from event_recorder.introspect.torch.optimizers import groups_of, parameters_of
@@ -62,7 +63,8 @@ class Parameters(Probe):
         self._graph: AutogradGraph | None = None
 
     def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
-        self._calls, self._graph = self._calls + 1, None
+        self._calls += 1
+        self._graph = None
         if self._calls <= _FIRST_CALLS or is_milestone(self._calls):
             self._read(roots)
 
@@ -78,10 +80,13 @@ class Parameters(Probe):
     @unobserved
     def _read(self, roots: Sequence[torch.Tensor]) -> None:
         _find_unknown()
-        graph = self._graph = read_graph(roots)
+        graph = self._graph = AutogradGraph(roots)
         if graph.cut_short:
             self.run.note_blind_spot("autograd graph", f"only the {MAX_NODES:,} operations nearest the loss are read")
-        slots = self.run.models.slots() if _any_sharded() else slots_for(self.run, list(graph.leaves.values()))
+        if _any_sharded():
+            slots = self.run.models.slots()
+        else:
+            slots = slots_for(self.run, list(graph.leaves.values()))
         for optimizer in self._find_optimizers(slots, graph):
             _choose_watched(optimizer, set(graph.leaves))
         if self._calls <= _FIRST_CALLS:
@@ -89,7 +94,9 @@ class Parameters(Probe):
         graph.first_layers.clear()  # backward is to free their inputs
 
     def _find_optimizers(self, slots: dict[int, Slot], graph: AutogradGraph | None) -> list[Optimizer]:
-        ours = slots.keys() | (graph.leaves.keys() if graph else ())
+        ours = set(slots)
+        if graph is not None:
+            ours.update(graph.leaves)
         earlier = set(map(id, self.run.optimizers))
         self.run.optimizers = [
             optimizer
@@ -131,7 +138,8 @@ def _any_sharded() -> bool:
 def _held(optimizers: list[Optimizer]) -> list[tuple[Row, torch.Tensor]]:
     entries = []
     for optimizer in optimizers:
-        parameters, location = parameters_of(optimizer), known_optimizer(optimizer).location
+        parameters = parameters_of(optimizer)
+        location = known_optimizer(optimizer).location
         for name, parameter in zip(names_of(optimizer, parameters), parameters, strict=True):
             entries.append(({**name, "location": location}, parameter))
     return entries
@@ -175,6 +183,6 @@ def _write_first_layers(graph: AutogradGraph, slots: dict[int, Slot]) -> None:
         slot = slots[id(layer.weight)]
         name = {"model": slot.model, "parameter": slot.name}
         rows.append({**name, "shape": shape_of(layer.input), "normalised_next": layer.normalised_next})
-    numbers = summarise([layer.input for layer in layers])
+    numbers = summarise([layer.input for layer in layers], spare_columns=1)
     numbers.then.append(lambda values: values[:, MIN:])
-    emit(Site("layer_inputs", *rows), numbers)
+    emit(Site("layer_inputs", *rows, channel=Channel.OPTIM), numbers)

@@ -7,8 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from event_recorder.introspect.torch.autograd import Node, operation
-from event_recorder.introspect.torch.operations import is_leaf, is_singular, next_number, number_of
+from event_recorder.introspect.torch.autograd import Node, is_leaf, is_singular, next_number, number_of, operation
 from event_recorder.schema import Row
 
 

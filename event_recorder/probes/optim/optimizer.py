@@ -24,7 +24,7 @@ from event_recorder.introspect.torch.optimizers import (
     parameters_of,
     steps_under_way,
 )
-from event_recorder.introspect.torch.tensors import host_number, scalar, unobserved
+from event_recorder.introspect.torch.tensors import scalar, unobserved
 from event_recorder.probes.emit import can_measure, emit, emit_values, when_on_host
 from event_recorder.probes.engine.incidents import Incidents
 from event_recorder.probes.hooks import Probe, register
@@ -32,11 +32,9 @@ from event_recorder.probes.moments import announce
 from event_recorder.probes.optim import backward, clipping, gradients
 from event_recorder.probes.optim.optimizers import heap_budget, known_optimizer
 from event_recorder.probes.run import Run, current_run
-from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import Lane, local
 from event_recorder.runtime.patching import Original, Patches
-from event_recorder.runtime.rows import write_row
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
 from event_recorder.storage.journal.records import NULL
@@ -77,7 +75,6 @@ def install(patches: Patches) -> None:
     heap_budget.reset()
     register(patches, Closures)
     patches.after(Optimizer, "__init__", _note_made)
-    patches.after(Optimizer, "load_state_dict", _note_restored)
     patches.wrap(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "step", _scaler_step)
     # Making an optimizer imports the compiler, so the hooks are in place before any can step.
     patches.when_imported("torch._dynamo", partial(_install_hooks, patches))
@@ -108,16 +105,6 @@ def take_captured() -> tuple[weakref.ref[Optimizer], ...]:
 
 def _note_made(optimizer: Optimizer) -> None:
     known_optimizer(optimizer).location = user_location()
-
-
-def _note_restored(optimizer: Optimizer) -> None:
-    states = attributes(innermost(optimizer)).get("state", {}).values()
-    history = next((state for state in states if isinstance(state, dict) and state), None)
-    if history is not None:
-        name, number = known_optimizer(optimizer).labels.values()
-        steps = host_number(history.get("step"))
-        row = {"restored": name, "restored_id": number, "progress": steps and int(steps), "location": user_location()}
-        active.when_writing(partial(write_row, "restores", row))
 
 
 def _scaler_step(original: Original, scaler: object, optimizer: Optimizer, *args: object, **kwargs: object) -> object:

@@ -43,4 +43,6 @@ def tell_code() -> None:
 
 def tell_environment() -> None:
     tell(("environment", "torch", None), switches())
+    if torch.distributed.is_available():  # tasks of one launch that form no group may be independent
+        tell(("environment", "distributed", None), {"process_group": torch.distributed.is_initialized()})
     tell(("rng", "torch", None), {"seed": torch.initial_seed()})

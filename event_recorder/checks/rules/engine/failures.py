@@ -1,149 +1,98 @@
 """Runs that end in an error, or go on after one."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import pyarrow.compute as pc
 
-from event_recorder.checks.evidence import Evidence
-from event_recorder.checks.findings import Finding
-from event_recorder.checks.registry import rule
-from event_recorder.checks.samples import indices_of_step
+from event_recorder.checks import Evidence, Finding, Row, rule
+from event_recorder.checks.findings import Severity
+from event_recorder.checks.samples import (
+    indices_of_step,
+)
 from event_recorder.text import listing, plural, shorten
 from event_recorder.views.outcome import ended_with_unknown_exception, errors, is_from_collective, is_on_request
-from event_recorder.views.tables import Row
 from event_recorder.views.where import where_is
 
-_EXCEPTION_HINT = "The full traceback is in `event-recorder show` and in recording.errors."
+
+def _account(run: Evidence, error: Row) -> str:
+    """The exception, and the layer and the samples that it came from."""
+    text = ": ".join(filter(None, [error.type, shorten(error.message.strip(), 400).rstrip(".")])) + "."
+    if error.layer:
+        text += f" It was raised in the layer {error.layer}, which was given {error.layer_inputs or 'no tensor'}."
+    return text + indices_of_step(run, error)
 
 
-def _describe(error: Row) -> str:
-    text = shorten(error.message.strip(), 400)
-    return f"{error.type}: {text}" if text else error.type
-
-
-def _failed_layer(run: Evidence, error: Row) -> str:
-    step = {"engine_id": error.engine_id, "engine_run": error.engine_run, "iteration": error.iteration}
-    layer = run.first("failed_layers", **step)
-    if layer is None:
-        return ""
-    name = ".".join(filter(None, (layer.model, layer.layer)))
-    return f" It was raised in the layer {name} ({layer.type}), which was given {layer.inputs or 'no tensor'}."
-
-
-def _circumstances(run: Evidence, error: Row) -> str:
-    return _failed_layer(run, error) + indices_of_step(run, error)
-
-
-def _ended_by(run: Evidence, error: Row) -> Finding:
-    what = f"{error.engine}'s run" if error.engine else "The program"
-    return Finding.error(
-        error.type,
-        f"{what} ended with {_describe(error).rstrip('.')}.{_circumstances(run, error)}",
-        at=error,
-        location=error.location,
-        evidence={"type": error.type},
-    )
-
-
-@rule("run-failed", explains=["run-failed"], hint=_EXCEPTION_HINT)
+@rule("run-failed", explains="run-failed")
 def exception_ends_the_run(run: Evidence) -> Iterator[Finding]:
     """An exception ended a run or the program. It left the `record` block, a notebook showed it, or the process
     then exited with an error. The finding gives the exception and the last line of your own code."""
     for error in errors(run, "failure"):
         if not is_from_collective(error):
-            yield _ended_by(run, error)
+            what = f"{error.engine}'s run" if error.engine else "The program"
+            yield Finding.error(error.type, f"{what} ended with {_account(run, error)}", at=error)
+    if ended_with_unknown_exception(run):
+        hint = "Record the run again with this release, which keeps the exception."
+        yield Finding.error("exception", "The program ended with an exception outside any engine.", hint=hint)
 
 
 @rule("run-failed", hint="See what the other ranks were doing, with `event-recorder where`.")
 def collective_ends_the_run(run: Evidence) -> Iterator[Finding]:
     """A collective failed. That is as a rule the effect of a fault on another rank."""
-    for error in errors(run, "failure"):
-        if is_from_collective(error):
-            yield replace(_ended_by(run, error), subject="collective")
+    for error in filter(is_from_collective, errors(run, "failure")):
+        yield Finding.error("collective", f"A collective ended with {_account(run, error)}", at=error)
 
 
-@rule("run-failed", hint="Record the run again with this release, which keeps the exception.")
-def exception_ends_the_program(run: Evidence) -> Iterator[Finding]:
-    """The program ended with an exception of which the recording has no details."""
-    if ended_with_unknown_exception(run):
-        yield Finding.error("exception", "The program ended with an exception outside any engine.")
-
-
-@rule("run-failed")
+@rule("run-failed", hint="The full traceback is in recording.errors.")
 def run_is_interrupted_or_recovers(run: Evidence) -> Iterator[Finding]:
     """Ctrl-C, `sys.exit(0)`, and an exception that the script caught, as a search does to prune a trial, are notes."""
     for error in errors(run, "requested"):
-        yield Finding.note(error.type, f"{error.type} stopped the run.", at=error, location=error.location)
+        yield Finding.note(error.type, f"{error.type} stopped the run.", at=error)
     for error in errors(run, "caught"):
-        message = f"The script caught {_describe(error).rstrip('.')}, and went on.{_circumstances(run, error)}"
-        yield Finding.note(error.type, message, at=error, location=error.location)
+        yield Finding.note(error.type, f"The script caught {_account(run, error)}", at=error)
 
 
-@rule(
-    "run-failed",
-    hint="Look for the out-of-memory killer, a job's time limit or a crash in native code, in the system's log.",
-)
+@rule("run-failed", hint="Look in the system's log for the out-of-memory killer, a time limit or a native crash.")
 def process_is_killed(run: Evidence) -> Iterator[Finding]:
     """The process died without ending its recording, by a signal or `os._exit`. It is a warning if all its runs were
     over by then."""
     if run.process.state != "dead":
         return
-    place = where_is(run.reader)
-    doubt = (
-        f" Unless it is still running on {run.manifest.host}, which cannot be seen from here."
-        if run.process.may_be_writing()
-        else ""
-    )
-    if "unfinished" in run.outcomes:
-        inside = f", inside {place.inside}" if place.inside else ""
-        when = f" in epoch {place.epoch}, iteration {place.iteration} of {place.engine}" if place.engine else ""
-        last_run = run.engine_runs[-1].location if run.engine_runs else None
-        yield Finding.error(
-            "killed", f"The process was killed{when}{inside}.{doubt}", at=place, location=place.location or last_run
-        )
-    else:
+    if "unfinished" not in run.outcomes:
         yield Finding.warning("killed", "The process was killed after its last run had ended.")
+        return
+    place = where_is(run.reader)
+    message = "The process was killed"
+    if place.engine:
+        message += f" in epoch {place.epoch}, iteration {place.iteration} of {place.engine}"
+    if place.inside:
+        message += f", inside {place.inside}"
+    if run.process.may_be_writing():
+        message += f". Unless it is still running on {run.manifest.host}, which cannot be seen from here"
+    yield Finding.error("killed", f"{message}.", at=place)
 
 
-@rule(
-    "run-failed",
-    across_ranks=True,
-    hint="See that rank's own log, and check that all ranks write to the same IGNITE_DEV_DEBUG_DIR.",
-)
+@rule("run-failed", across_ranks=True, hint="See that rank's log, and that all ranks share IGNITE_DEV_DEBUG_DIR.")
 def rank_is_missing(job: list[Evidence]) -> Iterator[Finding]:
     """A rank of the job left no recording: it never reached an engine. It is a note while the others are running."""
     if missing := job[0].reader.missing_ranks():
         ranks = listing((f"rank {rank}" for rank in missing), 4)
-        yield Finding.of(
-            "note" if all(rank.process.state == "alive" for rank in job) else "error",
-            ranks,
-            f"Of the job's {job[0].manifest.world_size} ranks, {ranks} never started an engine.",
-            evidence={"missing_ranks": len(missing)},
-        )
+        message = f"Of the job's {job[0].manifest.world_size} ranks, {ranks} never started an engine."
+        is_running = all(rank.process.state == "alive" for rank in job)
+        yield Finding.of("note" if is_running else "error", ranks, message, evidence={"missing_ranks": len(missing)})
 
 
-@rule(
-    "swallowed-exception",
-    explains=["handler-never-fires", "gradients-discarded", "repeated-batches", "not-learning"],
-    hint="Ignite goes on after any EXCEPTION_RAISED handler returns. End yours with `raise error`.",
-)
+@rule("swallowed-exception")
 def handler_swallows_exception(run: Evidence) -> Iterator[Finding]:
     """An `EXCEPTION_RAISED` handler returned, so the engine dropped the rest of the epoch or run and went on as if
     nothing had happened. It is a note for Ctrl-C."""
     swallowed = errors(run, "swallowed")
-    if not swallowed:
-        return
-    error = swallowed[0]
-    later = pc.field("seq") > error.seq
-    catcher = run.first("handlers", ["handler", "location"], later, event="EXCEPTION_RAISED", status="ran")
-    name = error.engine if catcher is None else catcher.handler
-    yield Finding.of(
-        "note" if all(map(is_on_request, swallowed)) else "error",
-        name,
-        f"{name} swallowed {plural(len(swallowed), 'exception')}, and each cut an epoch or the run short. "
-        f"The first was {error.type} at {error.location}: {shorten(error.message, 200)}",
-        at=error,
-        location=None if catcher is None else catcher.location,
-        evidence={"exceptions": len(swallowed)},
-    )
+    for error in swallowed[:1]:
+        later = pc.field("seq") > error.seq
+        catcher = run.first("handlers", None, later, event="EXCEPTION_RAISED", status="ran")
+        catcher = catcher or Row(handler=error.engine, location=None)
+        message = (
+            f"{catcher.handler} swallowed {plural(len(swallowed), 'exception')}, and each cut an epoch or the run "
+            f"short. The first, at {error.location}, was {_account(run, error)}"
+        )
+        severity: Severity = "note" if all(map(is_on_request, swallowed)) else "error"
+        yield Finding.of(severity, catcher.handler, message, at=error, location=catcher.location)

@@ -105,7 +105,7 @@ def _place_in_the_run(run: Evidence, spike: Incident) -> Iterator[str]:
     step = run.first("steps", [], **spike.step)
     previous = run.first("steps", [], **spike.step | {"iteration": spike.at.iteration - 1})
     if step is not None and previous is not None:
-        if run.first("state_loads", [], (pc.field("seq") > previous.seq) & (pc.field("seq") < step.seq)):
+        if run.first("loads", [], (pc.field("seq") > previous.seq) & (pc.field("seq") < step.seq)):
             yield "It was the first step after a state was loaded."
         if step.epoch != previous.epoch:
             yield f"It was the first step of epoch {step.epoch}."

@@ -7,18 +7,16 @@ from itertools import pairwise
 import numpy as np
 import pyarrow.compute as pc
 
-from event_recorder.checks.evidence import Evidence, view
-from event_recorder.checks.findings import Finding, Severity
-from event_recorder.checks.registry import rule
-from event_recorder.schema import ENGINE_KEYS, Channel
+from event_recorder.checks import Evidence, Finding, Row, grouped, rule, view
+from event_recorder.schema import ENGINE_KEYS
 from event_recorder.text import short_location, shorten
-from event_recorder.views.tables import Row, as_rows, grouped
+from event_recorder.views.tables import as_rows
 
 _CALL = ["event", "handler", "handler_id", "location", "status"]
 _SHARED = ~pc.field("key").isin(sorted(ENGINE_KEYS)) & ~pc.match_substring_regex(pc.field("key"), r"^(lr\.|should_)")
 _FIRST_CHANGES = 4
-_EFFECTS = ["early-stopping-misfire", "wrong-checkpoint-kept", "wrong-state-read"]
-_HINT = "Attach the reader after the writer, or to the COMPLETED event of the engine that computes the value."
+#: A clock counts seconds since the machine started or longer ago, and a metric is seldom so large.
+_LEAST_CLOCK = 100
 
 
 @dataclass(frozen=True)
@@ -91,11 +89,9 @@ def _is_clock_or_counter(changes: list[Row]) -> bool:
         return False
     if all(change.after_number in (change.epoch, change.iteration) for change in changes):
         return True
-    if len(changes) == 1:
-        return bool(changes[0].after_number > 100)  # there is no telling, and a metric is seldom so large
     offsets = [change.after_number - change.timestamp / 1e9 for change in changes]
     rises = all(one.after_number < other.after_number for one, other in pairwise(changes))
-    return rises and changes[0].after_number > 10 and max(offsets) - min(offsets) < 1
+    return rises and changes[0].after_number > _LEAST_CLOCK and max(offsets) - min(offsets) < 1
 
 
 @view
@@ -106,9 +102,11 @@ def _early_reads(run: Evidence) -> list[EarlyRead]:
     changed_in = {(call.seq, change.target_engine_id, change.key) for change, call in enclosed}
     found: dict[tuple[int, int, str], EarlyRead] = {}
     for change, writer in enclosed:
-        engine, key = change.target_engine_id, change.key
+        engine = change.target_engine_id
+        key = change.key
         for call in (call for call in siblings[writer.parent_seq] if call.seq < writer.seq):
-            reads, writes = _accesses(run, call.handler_id, "read"), _accesses(run, call.handler_id, "write")
+            reads = _accesses(run, call.handler_id, "read")
+            writes = _accesses(run, call.handler_id, "write")
             runs_engine = (engine, None) in _accesses(run, call.handler_id, "run")
             if runs_engine or (engine, key) in writes or (call.seq, engine, key) in changed_in:
                 break  # those that follow it see a fresh value
@@ -121,59 +119,40 @@ def _early_reads(run: Evidence) -> list[EarlyRead]:
     return list(found.values())
 
 
-def _first_call_together(run: Evidence, read: EarlyRead) -> Row | None:
-    """A filtered reader may never run at an event where the writer does."""
+def _call_together(run: Evidence, read: EarlyRead) -> Row | None:
+    """The reader's first call at an event where the writer ran too. A filtered reader may have none."""
+    ran = {"event": read.reader.event, "engine_id": read.reader.engine_id, "status": "ran"}
     if read.reader.status != "filtered":
         return read.reader
-    ran = {"event": read.reader.event, "engine_id": read.reader.engine_id, "status": "ran"}
-    readers = run.arrays("handlers", ["seq", "parent_seq"], handler_id=read.reader.handler_id, **ran)
     writers = run.arrays("handlers", ["parent_seq"], handler_id=read.writer.handler_id, **ran)
-    together = readers.seq[np.isin(readers.parent_seq, writers.parent_seq)]
-    return run.row_at("handlers", together[0]) if len(together) else None
+    return run.first("handlers", handler_id=read.reader.handler_id, parent_seq=writers.parent_seq.tolist(), **ran)
 
 
-def _finding(run: Evidence, read: EarlyRead, severity: Severity) -> Iterator[Finding]:
-    reader, writer, change = read.reader, read.writer, read.change
-    value = shorten(change.after_text, 60) if change.after_number is None else f"{change.after_number:.4g}"
-    if call := _first_call_together(run, read):
-        yield Finding.of(
-            severity,
-            reader.handler,
-            f"On {reader.event}, {reader.handler} reads {change.target_engine}.state.{change.key} before "
-            f"{writer.handler} ({short_location(str(writer.location))}) sets it to {value}, so it sees the value from "
-            "the time before, or none.",
-            at=call,
-            location=reader.location,
-            evidence={"key": change.key, "writer": writer.handler},
-        )
+def _has_fresh_metrics(run: Evidence, read: EarlyRead) -> bool:
+    """Whether other metrics of the engine had been set on another event. The reader may be after those."""
+    reader = read.reader
+    changes = (rows[0] for rows in _first_changes(run).values() if rows[0].key.startswith("metrics."))
+    earlier = {
+        row.key for row in changes if row.target_engine_id == read.change.target_engine_id and row.seq < reader.seq
+    }
+    here = {row.key for row, call in _enclosed(run) if (call.event, call.engine_id) == (reader.event, reader.engine_id)}
+    return bool(earlier - here)
 
 
-@rule("handler-order", needs=Channel.STATE, explains=_EFFECTS, hint=_HINT)
+@rule("handler-order")
 def key_is_read_before_it_is_set(run: Evidence) -> Iterator[Finding]:
-    """On one event, a handler reads a key of the state before a later handler sets it. A value that is kept for next
-    time is fine: one that depends on itself, a copy of something that the reader also reads, a time, a count, or one
-    that several handlers set. It is a note for a value that is neither a metric nor a number."""
+    """On one event, a handler reads a metric or a number in the state before a later handler sets it. It is a warning
+    for a handler that takes all the metrics, as a logger does. A value that is kept for next time is fine: one that
+    depends on itself, a copy of something that the reader also reads, a time, a count, or one that several set."""
     for read in _early_reads(run):
-        if read.by_name:
-            is_result = read.change.key.startswith("metrics.") or read.change.after_number is not None
-            yield from _finding(run, read, "error" if is_result else "note")
-
-
-@rule("handler-order", needs=Channel.STATE, explains=_EFFECTS, hint=_HINT)
-def all_metrics_are_read_before_they_are_set(run: Evidence) -> Iterator[Finding]:
-    """The same for a handler that takes all the metrics, as a logger does. It is a note if some others were up to date,
-    which may be the ones that it is after."""
-    for read in _early_reads(run):
-        if not read.by_name:
-            reader, engine = read.reader, read.change.target_engine_id
-            earlier = {
-                key
-                for (_, target, key), rows in _first_changes(run).items()
-                if target == engine and key.startswith("metrics.") and rows[0].seq < reader.seq
-            }
-            on_this_event = {
-                change.key
-                for change, call in _enclosed(run)
-                if (call.event, call.engine_id) == (reader.event, reader.engine_id)
-            }
-            yield from _finding(run, read, "note" if earlier - on_this_event else "warning")
+        change = read.change
+        is_result = change.key.startswith("metrics.") or change.after_number is not None
+        if is_result and (read.by_name or not _has_fresh_metrics(run, read)) and (call := _call_together(run, read)):
+            value = shorten(change.after_text, 60) if change.after_number is None else f"{change.after_number:.4g}"
+            message = (
+                f"On {call.event}, {call.handler} reads {change.target_engine}.state.{change.key} before "
+                f"{read.writer.handler} ({short_location(str(read.writer.location))}) sets it to {value}, so it sees "
+                "the value from the time before, or none."
+            )
+            names = {"key": change.key, "writer": read.writer.handler}
+            yield Finding.of("error" if read.by_name else "warning", call.handler, message, at=call, evidence=names)

@@ -3,6 +3,8 @@
 A job may have a thousand ranks, so these read only a few columns of each, and more of those that stand out.
 """
 
+import math
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -10,14 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
-from event_recorder.checks.evidence import Evidence
-from event_recorder.checks.findings import Finding
-from event_recorder.checks.registry import rule
-from event_recorder.checks.rules.data.batches import training_batches
-from event_recorder.schema import Channel
+from event_recorder.checks import Evidence, Finding, Row, grouped, rule
 from event_recorder.text import listing
-from event_recorder.views.outcome import is_from_collective
-from event_recorder.views.tables import Row, grouped
+from event_recorder.views.curves import joined
+from event_recorder.views.data import batch_signatures
+from event_recorder.views.outcome import errors, is_from_collective
 
 _LOOK = ["engine", "engine_run", "iteration", "in_graph", "model", "parameter"]
 
@@ -38,102 +37,72 @@ def _lasting_differences(ours: dict[Any, float], theirs: dict[Any, float], toler
     """Empty if the ranks came together again, as in local SGD."""
     if ours == theirs:
         return []
-    shared = [look for look in ours if look in theirs]
-    close = np.isclose([ours[look] for look in shared], [theirs[look] for look in shared], tolerance, 1e-9, True)
-    rows = [
-        Row(**dict(zip(_LOOK, look, strict=True)), differs=not same) for look, same in zip(shared, close, strict=True)
-    ]
+    rows = [Row(**dict(zip(_LOOK, look, strict=True)), look=look) for look in ours if look in theirs]
     for row in rows:
         row.at_end = row.in_graph is None
+        row.differs = not math.isclose(ours[row.look], theirs[row.look], rel_tol=tolerance, abs_tol=1e-9)
     moments = grouped(rows, "engine", "engine_run", "iteration", "at_end").values()
     apart = [any(row.differs for row in moment) for moment in moments]
-    return [row for row in rows if row.differs] if apart == sorted(apart) else []
+    return [row for row in rows if row.differs and apart == sorted(apart)]
 
 
-def _first_unequal_gradient(one: Evidence, other: Evidence, tolerance: float) -> tuple[int, float, float] | None:
-    for ours, theirs in zip(one.gradient_norms.values(), other.gradient_norms.values(), strict=False):
-        steps = min(len(ours), len(theirs))
-        apart = np.flatnonzero(~np.isclose(ours.values[:steps], theirs.values[:steps], tolerance, 0, equal_nan=True))
-        if len(apart):
-            return int(ours.iteration[apart[0]]), ours.values[apart[0]], theirs.values[apart[0]]
-    return None
+def _is_one_job(job: list[Evidence]) -> bool:
+    """Tasks of one launch that form no process group may be independent, as those of a sweep under srun are."""
+    return len(job) > 1 and job[0].first("context", [], name="process_group", value="False") is None
 
 
-@rule(
-    "rank-divergence",
-    needs=Channel.OPTIM | Channel.GRADS,
-    across_ranks=True,
-    hint=(
-        "Wrap the model in DistributedDataParallel and call the wrapper, not its .module; step and schedule alike on "
-        "every rank."
-    ),
-)
+@rule("rank-divergence", across_ranks=True)
 def weights_differ_between_ranks(job: list[Evidence], *, tolerance: float = 1e-6) -> Iterator[Finding]:
     """The ranks' weights differ by over `tolerance` and do not come together again, so each trains a model of its own.
-    Shards, and ranks that average now and then, are fine."""
+    Shards, and ranks that average now and then, are fine. It is a note if they formed no process group."""
     reference = _weights(job[0])
     differences = {rank: _lasting_differences(reference, _weights(rank), tolerance) for rank in job[1:]}
-    diverged = [rank for rank, rows in differences.items() if rows]
-    if not diverged:
+    if not (diverged := [rank for rank, rows in differences.items() if rows]):
         return
     rows = differences[diverged[0]]
-    at, location = Row(engine=rows[0].engine, engine_run=rows[0].engine_run, iteration=rows[0].iteration), None
     message = (
         f"The weights of {_named(diverged)} differ from those of {_named(job[:1])}: {listing(job[0].names(rows))}."
     )
-    if unequal := _first_unequal_gradient(job[0], diverged[0], tolerance):
-        iteration, ours, theirs = unequal
-        at.iteration = min(at.iteration, iteration)
-        location = job[0].backward_location(job[0].trainings[0])
+    at = rows[0]
+    ours, theirs = (joined(rank.gradient_norms.values()) for rank in (job[0], diverged[0]))
+    steps = min(len(ours), len(theirs))
+    for step in np.flatnonzero(~np.isclose(ours.values[:steps], theirs.values[:steps], tolerance, 0, True))[:1]:
+        at.iteration = min(at.iteration, int(ours.iteration[step]))
+        at.location = job[0].backward_location(job[0].trainings[0])
         message += (
-            f" Their gradients are not averaged: the norms at iteration {iteration} are {ours:.4g} and {theirs:.4g}."
+            f" Their gradients are not averaged: the norms are {ours.values[step]:.4g} and {theirs.values[step]:.4g}."
         )
-    yield Finding.error(_named(diverged), message, at=at, location=location, evidence={"ranks": len(diverged)})
+    yield Finding.of("error" if _is_one_job(job) else "note", _named(diverged), message, at=at)
 
 
-@rule(
-    "repeated-batches",
-    needs=Channel.DATA | Channel.OPTIM,
-    across_ranks=True,
-    hint="Give each rank its own share of the data, with DistributedSampler or idist.auto_dataloader.",
-)
+@rule("repeated-batches", across_ranks=True, hint="Give each rank its own share of the data, with DistributedSampler.")
 def ranks_get_the_same_batches(job: list[Evidence], *, min_shared: int = 4) -> Iterator[Finding]:
     """The first two ranks train on the very same batches, at least `min_shared`, so the second adds nothing. Ranks that
     share a sharded model, as in tensor parallelism, are left out."""
-    if len(job) < 2 or any(row.sharded for row in job[0].parameters):
+    if not _is_one_job(job) or any(row.sharded for row in job[0].parameters):
         return
     for training, twin in zip(job[0].trainings, job[1].trainings, strict=False):
-        ours, theirs = training_batches(job[0], training), training_batches(job[1], twin)
-        if len(ours.seq) >= min_shared and np.array_equal(ours.signature, theirs.signature):
-            yield Finding.warning(
-                training.engine,
-                f"{_named(job[:2])} train on the very same {len(ours.seq)} batches.",
-                at=job[0].row_at("tensors", ours.seq[0]),
-                location=training.location,
-                evidence={"batches": len(ours.seq)},
-            )
+        ours = batch_signatures(job[0], training)
+        theirs = batch_signatures(job[1], twin)
+        shared = np.intersect1d(ours.iteration, theirs.iteration)  # each rank chooses which batches it records
+        if len(shared) >= min_shared and np.array_equal(ours.at(shared), theirs.at(shared)):
+            message = f"{_named(job[:2])} train on the very same batches, in all {len(shared)} that were compared."
+            yield Finding.warning(training.engine, message, at=job[0].row_at("tensors", ours.seq[0]))
 
 
-def _failed_in_collective(rank: Evidence) -> Row | None:
-    """The outermost handler in which it did."""
+def _stuck_in(rank: Evidence, min_seconds: float) -> Row | None:
+    """The outermost handler in which a rank failed in a collective, is waiting in one, or was when it died."""
     if rank.manifest.ended == "finished" and "errors" not in rank.manifest.parts:
         return None
-    if not any(map(is_from_collective, rank.rows("errors", ["traceback"]))):
-        return None
-    return rank.first("handlers", status="raised")
-
-
-def _waiting_in_collective(rank: Evidence, min_seconds: float) -> Row | None:
-    """The outermost handler in which it is, or was when it died."""
-    waiting = [] if rank.process.state == "ended" else rank.rows("handlers", status="unfinished")
-    if not waiting:
+    if any(map(is_from_collective, rank.rows("errors", ["traceback"]))):
+        return rank.first("handlers", status="raised")
+    if rank.process.state == "ended" or not (waiting := rank.rows("handlers", status="unfinished")):
         return None
     reducing = {row.handler_id for row in rank.accesses if row.access == "collective"}
     # A metric reduces across ranks in its `completed`.
-    if not any(call.handler_id in reducing or call.handler.endswith(".completed") for call in waiting):
-        return None
+    reduces = any(call.handler_id in reducing or call.handler.endswith(".completed") for call in waiting)
     has_waited = rank.process.state != "alive" or (time.time_ns() - waiting[-1].timestamp) / 1e9 >= min_seconds
-    return waiting[0] if has_waited else None
+    return waiting[0] if reduces and has_waited else None
 
 
 def _went_past(rank: Evidence, call: Row) -> bool:
@@ -146,36 +115,33 @@ def _went_past(rank: Evidence, call: Row) -> bool:
     return not any(row.handler == call.handler and row.event == call.event for row in rank.registrations)
 
 
-def _lone_collective(job: list[Evidence], calls: dict[Evidence, Row | None], how: str) -> Iterator[Finding]:
-    stuck = [(rank, call) for rank, call in calls.items() if call is not None]
+@rule("rank-only-collective", across_ranks=True)
+def handler_has_a_lone_collective(job: list[Evidence], *, min_seconds: float = 10) -> Iterator[Finding]:
+    """A rank failed in a collective inside a handler, has waited there for `min_seconds` s, or was killed there.
+    Another rank went past that event without it."""
+    stuck = [(rank, call) for rank in job if (call := _stuck_in(rank, min_seconds))]
     # Ranks that are stuck at the same place have the same answer.
     places = {(call.root_iteration or 0, call.handler): (rank, call) for rank, call in reversed(stuck)}
     for _, (rank, call) in sorted(places.items()):
         if absent := [other for other in job if other is not rank and _went_past(other, call)]:
-            yield Finding.error(
-                call.handler,
-                f"On {call.event}, {_named([rank])} {how} in a collective inside {call.handler}, which "
-                f"{_named(absent)} did not join.",
-                at=call,
-                location=call.location,
-                evidence={"rank": rank.manifest.global_rank, "absent_ranks": len(absent)},
+            message = (
+                f"On {call.event}, {_named([rank])} got stuck in a collective inside {call.handler}, which "
+                f"{_named(absent)} did not join."
             )
+            yield Finding.error(call.handler, message, at=call)
             return
 
 
-_COLLECTIVE_EFFECTS = ["handler-never-fires", "rank-divergence", "run-failed"]
-_COLLECTIVE_HINT = (
-    "Run it on every rank, and keep only the printing or saving to rank 0. Ignite's metrics reduce across all ranks."
+@rule(
+    "rank-only-collective",
+    across_ranks=True,
+    hint="Look at what that rank alone does before run(). Making a DiskSaver is a collective, so all ranks must do it.",
 )
-
-
-@rule("rank-only-collective", across_ranks=True, explains=_COLLECTIVE_EFFECTS, hint=_COLLECTIVE_HINT)
-def collective_fails_on_one_rank(job: list[Evidence]) -> Iterator[Finding]:
-    """A rank failed in a collective inside a handler, and another rank went past that event without it."""
-    yield from _lone_collective(job, {rank: _failed_in_collective(rank) for rank in job}, "failed")
-
-
-@rule("rank-only-collective", across_ranks=True, explains=_COLLECTIVE_EFFECTS, hint=_COLLECTIVE_HINT)
-def collective_hangs_on_one_rank(job: list[Evidence], *, min_seconds: float = 10) -> Iterator[Finding]:
-    """A rank has waited in such a collective for `min_seconds` s, or was killed there."""
-    yield from _lone_collective(job, {rank: _waiting_in_collective(rank, min_seconds) for rank in job}, "is stuck")
+def rank_is_held_up_before_its_engine(job: list[Evidence]) -> Iterator[Finding]:
+    """A collective timed out, and a rank never reached an engine. Had that rank died, the others would have been cut
+    off at once: it was waiting, as in a collective of its own."""
+    if missing := listing((f"rank {rank}" for rank in job[0].reader.missing_ranks()), 4):
+        for error in filter(is_from_collective, errors(job[0], "failure")):
+            if re.search(r"timed? ?out", error.message, re.IGNORECASE):
+                message = f"{_named(job[:1])} timed out in a collective, while {missing} was held up before its engine."
+                yield Finding.error(missing, message, at=error)

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
+from event_recorder.checks import Finding, rule
 from event_recorder.checks.evidence import Evidence
-from event_recorder.checks.findings import Finding
-from event_recorder.checks.registry import rule
 from event_recorder.compare.pairing import last_iteration, names_that_ran, our_names
 from event_recorder.schema import channel_names
 from event_recorder.text import listing

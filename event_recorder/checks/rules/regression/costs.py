@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from event_recorder.checks import Finding, rule
 from event_recorder.checks.evidence import Evidence, view
-from event_recorder.checks.findings import Finding
-from event_recorder.checks.registry import rule
 from event_recorder.compare.pairing import last_iteration, their_times
 from event_recorder.compare.tolerances import in_baselines, upper_limit
 from event_recorder.schema import Channel
@@ -22,17 +21,16 @@ _MB = 1e6
 class _Measure(NamedTuple):
     subject: str
     verb: str
-    table: str
     column: str
     #: As a multiple of the rule's least difference.
     floor: int = 1
 
 
 _MEASURES = (
-    _Measure("host memory", "reaches", "memory_samples", "host_bytes"),
-    _Measure("host memory", "peaks at", "memory", "peak_rss_bytes", floor=4),
-    _Measure("GPU memory", "reaches", "memory_samples", "device_bytes"),
-    _Measure("GPU memory", "peaks at", "memory", "peak_gpu_bytes"),
+    _Measure("host memory", "reaches", "host_bytes"),
+    _Measure("host memory", "peaks at", "peak_rss_bytes", floor=4),
+    _Measure("GPU memory", "reaches", "gpu_bytes"),
+    _Measure("GPU memory", "peaks at", "peak_gpu_bytes"),
 )
 
 
@@ -88,7 +86,7 @@ def _slower(run: Evidence, call: Call, times: Times, usual: list[float], first: 
 
 def _without_waiting(run: Evidence, seconds: float) -> float:
     """The least that calls of this total length would have taken with a core to themselves."""
-    rows = run.rows("cpu_times")
+    rows = [row for row in run.runs if row.running_ns is not None]
     running, waiting = sum(row.running_ns for row in rows) / 1e9, sum(row.waiting_ns for row in rows) / 1e9
     return max(seconds * running / (running + waiting), seconds - waiting) if waiting else seconds
 
@@ -124,7 +122,7 @@ def memory_is_higher(run: Evidence, *, memory_share: float = 0.2, min_megabytes:
     # A process keeps its peak, and whatever else it has loaded since.
     same_process = any((one.manifest.host, one.manifest.pid) == process for one in run.baselines)
     for measure in _MEASURES:
-        if same_process and measure.table == "memory":
+        if same_process and measure.column.startswith("peak"):
             continue
         ours = _highest(run, measure, until, same_process)
         found = [_highest(baseline, measure, until, same_process) for baseline in run.baselines]
@@ -147,7 +145,7 @@ def memory_is_higher(run: Evidence, *, memory_share: float = 0.2, min_megabytes:
 def _highest(run: Evidence, measure: _Measure, until: int, above_first: bool) -> Row | None:
     """The row with the most, which is its `bytes`."""
     chosen = (pc.field("root_iteration") <= until) & (pc.field(measure.column) > 0)
-    rows = [row for row in run.rows(measure.table, [measure.column], chosen) if row.engine in _outermost_engines(run)]
+    rows = [row for row in run.rows("memory", [measure.column], chosen) if row.engine in _outermost_engines(run)]
     if not rows:
         return None
     sizes = np.array([getattr(row, measure.column) for row in rows])

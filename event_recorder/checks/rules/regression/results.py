@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow.compute as pc
 
+from event_recorder.checks import Finding, rule
 from event_recorder.checks.evidence import Evidence, view
-from event_recorder.checks.findings import Finding
-from event_recorder.checks.registry import rule
 from event_recorder.compare.aspects import CLOCK_NAMES
 from event_recorder.compare.pairing import paired_losses, paired_metrics, trainings_by_engine
 from event_recorder.compare.tolerances import (

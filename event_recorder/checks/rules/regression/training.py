@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow.compute as pc
 
+from event_recorder.checks import Finding, rule
 from event_recorder.checks.evidence import IN_ENGINE, Evidence, ParameterKey, view
-from event_recorder.checks.findings import Finding
-from event_recorder.checks.registry import rule
 from event_recorder.compare.pairing import last_iteration, our_names
 from event_recorder.compare.tolerances import in_baselines
 from event_recorder.schema import Channel
@@ -24,7 +23,7 @@ _FIRST_BATCHES = 50
 @rule(
     "regression",
     needs=Channel.GRADS,
-    tables="epoch_weights",
+    tables="weights",
     baseline=True,
     hint="See to it that it requires a gradient, reaches the loss, and is in an optimizer with a rate above zero.",
 )
@@ -71,8 +70,9 @@ def parameter_no_longer_learns(run: Evidence) -> Iterator[Finding]:
 def _weights(run: Evidence) -> dict[ParameterKey, Row]:
     """The parameters that were seen at least twice, in the model's order."""
     rows = run.totals(
-        "epoch_weights",
+        "weights",
         ["model", "parameter"],
+        pc.field("in_step"),
         seq=("seq", "min"),
         engine=("engine", "min"),
         iteration=("root_iteration", "min"),

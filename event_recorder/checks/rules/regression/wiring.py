@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import pyarrow.compute as pc
 
+from event_recorder.checks import Finding, rule
 from event_recorder.checks.evidence import IN_ENGINE, Evidence, view
-from event_recorder.checks.findings import Finding
-from event_recorder.checks.registry import rule
 from event_recorder.compare.pairing import last_iteration, our_names
 from event_recorder.text import listing, plural
 from event_recorder.views.tables import Row, grouped

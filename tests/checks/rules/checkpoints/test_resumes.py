@@ -1,12 +1,17 @@
+import sys
+from types import ModuleType
+
 import pytest
 import torch
 from ignite.engine import Events
 from ignite.handlers import Checkpoint, DiskSaver, PiecewiseLinear
+from torch import nn
 from torch.optim import lr_scheduler
 
 from event_recorder.checks.rules.checkpoints import resumes
 from tests.checks.cases import faulty, healthy, twins
-from tests.checks.lab import Lab, Net
+from tests.checks.lab import Lab, Net, batches
+from tests.support import needs
 
 
 def job(momentum=0.5):
@@ -31,22 +36,22 @@ def test_the_model_is_forgotten(faulty, tmp_path):
     resume(tmp_path, faulty and "net")
 
 
-@twins(resumes.optimizer_is_not_restored, subject="SGD", says="rate of 0.05 where StepLR had 0.032")
+@twins(resumes.state_is_not_restored, subject="SGD", says="rate of 0.05 where StepLR had 0.032")
 def test_the_optimizer_is_forgotten(faulty, tmp_path):
     resume(tmp_path, faulty and "optimizer")
 
 
-@twins(resumes.rate_is_not_restored, subject="SGD")
+@twins(resumes.state_is_not_restored, subject="SGD")
 def test_an_optimizer_without_history_still_has_a_rate(faulty, tmp_path):
     resume(tmp_path, faulty and "optimizer", lambda: job(momentum=0))
 
 
-@twins(resumes.scheduler_is_not_restored, subject="StepLR")
+@twins(resumes.state_is_not_restored, subject="StepLR")
 def test_the_scheduler_is_forgotten(faulty, tmp_path):
     resume(tmp_path, faulty and "scheduler")
 
 
-@twins(resumes.scheduler_is_not_restored, subject="PiecewiseLinear")
+@twins(resumes.state_is_not_restored, subject="PiecewiseLinear")
 def test_one_of_ignites_schedulers_on_epoch_started(faulty, tmp_path):
     def make():
         lab = Lab()
@@ -57,7 +62,7 @@ def test_one_of_ignites_schedulers_on_epoch_started(faulty, tmp_path):
     resume(tmp_path, faulty and "scheduler", make)
 
 
-@faulty(resumes.optimizer_is_not_restored, subject="Adam")
+@faulty(resumes.state_is_not_restored, subject="Adam")
 def test_the_counters_are_set_by_hand():
     earlier, net = Lab(), Net()
     earlier.fit(2)
@@ -67,7 +72,7 @@ def test_the_counters_are_set_by_hand():
     lab.fit(4)
 
 
-@healthy(resumes.model_is_not_restored, resumes.scheduler_is_not_restored)
+@healthy(resumes.model_is_not_restored, resumes.state_is_not_restored)
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 def test_state_is_restored_by_other_means(tmp_path):
     earlier = Lab(Net(join=torch.tanh))
@@ -81,7 +86,7 @@ def test_state_is_restored_by_other_means(tmp_path):
     lab.each_epoch(lambda: scheduler.step()).fit(4)
 
 
-@healthy(resumes.optimizer_is_not_restored)
+@healthy(resumes.state_is_not_restored)
 def test_a_second_phase_with_a_new_optimizer():
     lab = Lab()
     lab.fit(2)
@@ -89,7 +94,7 @@ def test_a_second_phase_with_a_new_optimizer():
     lab.fit(4)
 
 
-@twins(resumes.saved_part_is_not_loaded, subject="Checkpoint", says="no longer knows its files")
+@twins(resumes.state_is_not_restored, subject="Checkpoint", says="no longer knows its files")
 def test_the_saver_is_forgotten(faulty, tmp_path):
     last = None
     for epochs in (2, 4):
@@ -101,15 +106,7 @@ def test_the_saver_is_forgotten(faulty, tmp_path):
         last = saver.last_checkpoint
 
 
-@twins(resumes.checkpoint_omits_state, severity="note", says="not the state of StepLR")
-def test_the_first_launch_saves_too_little(faulty, tmp_path):
-    lab, objects = job()
-    if faulty:
-        del objects["scheduler"]
-    lab.each_epoch(Checkpoint(objects, tmp_path)).fit(2)  # fault
-
-
-@faulty(resumes.scheduler_is_not_restored, subject="StepLR", also=["resume-restarts"])
+@faulty(resumes.state_is_not_restored, subject="StepLR", also=["resume-restarts"])
 def test_a_resume_that_restores_no_counter(tmp_path):
     def make():
         lab, objects = job()
@@ -119,11 +116,110 @@ def test_a_resume_that_restores_no_counter(tmp_path):
     resume(tmp_path, "scheduler", make)
 
 
-@twins(resumes.only_the_model_is_loaded, severity="note", subject="SGD")
-def test_fine_tuning_from_a_whole_checkpoint(faulty, tmp_path):
-    lab, objects = job()
-    lab.fit(1)
-    torch.save({name: objects[name].state_dict() for name in (objects if faulty else ["net"])}, tmp_path / "last.pt")
-    lab, _ = job()
-    lab.net.load_state_dict(torch.load(tmp_path / "last.pt")["net"])  # fault
-    lab.fit(1)
+@twins(resumes.optimizer_is_restored_without_engine, subject="lab", iteration=1)
+def test_the_optimizer_is_restored_and_the_engine_is_not(faulty):
+    def make():
+        net = Net()
+        return Lab(net, torch.optim.Adam(net.parameters()))
+
+    earlier, lab = make(), make()
+    earlier.fit(2)
+    lab.net.load_state_dict(earlier.net.state_dict())
+    lab.optimizer.load_state_dict(earlier.optimizer.state_dict())
+    if not faulty:
+        lab.load_state_dict({**earlier.state_dict(), "max_epochs": 4})
+    lab.fit(4)
+
+
+@healthy(resumes.optimizer_is_restored_without_engine)
+def test_weights_alone_for_fine_tuning():
+    earlier, lab = Lab(), Lab()
+    earlier.fit(1)
+    lab.net.load_state_dict(earlier.net.state_dict())
+    lab.fit(2)
+
+
+@twins(resumes.restored_engine_starts_over, subject="lab", iteration=1)
+def test_max_epochs_is_taken_for_the_number_to_add(faulty):
+    lab = Lab()
+    lab.net.load_state_dict(Net().state_dict())
+    lab.load_state_dict({"epoch_length": 12, "max_epochs": 2, "iteration": 24})
+    lab.fit(2 if faulty else 4)
+
+
+@healthy(resumes.restored_engine_starts_over)
+def test_a_trial_is_undone_before_a_fresh_run():
+    lab = Lab()
+    lab.fit(2)
+    before_trial = lab.state_dict()
+    lab.fit(3)
+    lab.load_state_dict(before_trial)
+    lab.fit(2)
+
+
+@twins(resumes.load_overrides_the_limit, subject="lab", says="max_epochs=4")
+def test_the_engine_is_loaded_when_it_has_started(faulty):
+    def restore():
+        lab.load_state_dict({"epoch_length": 12, "max_epochs": 2, "iteration": 0})
+
+    lab = Lab()
+    if faulty:
+        lab.add_event_handler(Events.STARTED, restore)  # fault
+    else:
+        restore()
+    lab.fit(4)
+
+
+@healthy(resumes.load_overrides_the_limit)
+def test_the_saved_max_epochs_is_the_only_one():
+    lab = Lab()
+    lab.add_event_handler(
+        Events.STARTED, lambda: lab.load_state_dict({"epoch_length": 12, "max_epochs": 3, "epoch": 0})
+    )
+    lab.fit(None)
+
+
+@twins(resumes.model_is_not_restored, subject="net", says="as if untrained")
+def test_only_the_counters_are_restored_whatever_is_imported(faulty, monkeypatch):
+    monkeypatch.setitem(sys.modules, "accelerate", ModuleType("accelerate"))
+    lab = Lab()
+    if not faulty:  # as a library does that fills the tensors itself
+        lab.net = nn.Linear(4, 1)
+        lab.net.weight.data.copy_(torch.tensor([1.0, -1, 0, 0]))
+        lab.optimizer = torch.optim.SGD(lab.net.parameters(), 0.05)
+    lab.load_state_dict({"epoch_length": 12, "max_epochs": 4, "epoch": 2})
+    lab.fit(4)
+
+
+@pytest.mark.parametrize("stream", [iter, lambda data: (batch for batch in data)], ids=["iterator", "generator"])
+@twins(resumes.resume_replays_its_data, says="12 earlier steps")
+def test_the_position_in_a_stream_is_not_restored(faulty, stream):
+    data = batches(24)
+    first = Lab()
+    first.run(stream(data), max_epochs=1, epoch_length=12)
+    second = Lab(first.net)
+    second.load_state_dict({**first.state_dict(), "max_epochs": 2})
+    second.run(stream(data if faulty else data[12:]))
+
+
+@needs("pytorch-ignite", "0.5.5", "max_iters in an engine's state")
+@faulty(resumes.restored_engine_starts_over, says="max_iters=24")
+def test_max_iters_is_taken_for_the_number_to_add():
+    lab = Lab()
+    lab.load_state_dict({"epoch_length": 12, "max_iters": 24, "iteration": 24})
+    lab.run(batches(), max_iters=24)
+
+
+@needs("pytorch-ignite", "0.5.5", "max_iters in an engine's state")
+@faulty(resumes.load_overrides_the_limit, says="max_iters=48")
+def test_a_load_cuts_max_iters_short():
+    lab = Lab()
+    lab.add_event_handler(
+        Events.STARTED, lambda: lab.load_state_dict({"epoch_length": 12, "max_iters": 12, "epoch": 0})
+    )
+    lab.run(batches(), max_iters=48)
+
+
+@faulty(resumes.optimizer_is_restored_without_engine)
+def test_the_engine_is_left_out_of_to_load(tmp_path):
+    resume(tmp_path, "lab")

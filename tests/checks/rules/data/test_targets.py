@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from event_recorder.checks.rules.data import targets
-from tests.checks.cases import healthy, twins
-from tests.checks.models import Tokens, blobs, fit, loader, mlp, readings, text, validation
+from tests.checks.cases import faulty, healthy, twins
+from tests.checks.models import Tokens, blobs, fit, loader, mlp, text
 
 CAUSAL = torch.full((8, 8), -torch.inf).triu(1)
 
@@ -54,34 +54,6 @@ def test_all_targets_or_most_are_padding(faulty):
     labels = tokens % 2
     labels[:, 0 if faulty else 1 :] = -100
     fit(model, lambda x, y: F.cross_entropy(model(x), y), loader(tokens, labels))  # fault
-
-
-@twins(targets.labels_are_constant, subject="batch.1", says="all 0 in all 20 batches")
-def test_no_positives_or_one_that_no_inspected_step_holds(faulty):
-    x, y = blobs()
-    model, y = mlp(1), torch.zeros(len(y))
-    y[70] = not faulty
-    data = loader(x, y, shuffle=False)
-    fit(model, lambda x, y: F.binary_cross_entropy_with_logits(model(x)[:, 0], y), data)  # fault
-
-
-@twins(targets.step_makes_targets_constant)
-def test_a_cast_flattens_the_labels(faulty):
-    x, y = blobs(2)
-    model, data = mlp(2), loader(x, 0.9 * y)
-    fit(model, lambda x, y: F.cross_entropy(model(x), (y if faulty else y.round()).long()), data, lr=0.1)  # fault
-
-
-@healthy(targets.step_makes_targets_constant, targets.labels_are_constant)
-def test_the_positive_pair_always_comes_first():
-    data, model = loader(readings()[0]), mlp(5)
-
-    def loss(x):
-        query, key = F.normalize(model(x)), F.normalize(model(x + 0.05 * torch.randn_like(x)))
-        logits = torch.stack([(query * key.roll(shift, 0)).sum(1) for shift in range(3)], 1)
-        return F.cross_entropy(logits / 0.1, torch.zeros(len(x), dtype=torch.long))
-
-    fit(model, loss, data)
 
 
 def predict_next(model, shift=1):
@@ -153,64 +125,6 @@ def test_the_label_is_left_among_standardised_features(faulty):
     fit(model, lambda x, y: F.cross_entropy(model(x), y), loader(x, y))
 
 
-def validated(model, criterion, in_training, in_validation, *tensors):
-    held_out = loader(*(tensor[128:] for tensor in tensors), shuffle=False)
-    validate = validation(model, in_validation, criterion, held_out)
-    data = loader(*(tensor[:128] for tensor in tensors))
-    fit(model, lambda *batch: criterion(*in_training(*batch)), data, validate=validate, lr=0.05)
-
-
-@twins(targets.validation_loss_pairs_other_things, says="its targets are batch.1, and training's are batch.0")
-def test_an_autoencoder_is_validated_against_other_targets(faulty):
-    x, _ = readings()
-    model = mlp(6)
-    validated(model, F.mse_loss, lambda x, y: (model(x), x), lambda x, y: (model(x), y if faulty else x), x, -x)
-
-
-@twins(targets.validation_loss_pairs_other_things, says="in the place of the predictions")
-def test_validation_swaps_predictions_and_targets(faulty):
-    x, y = blobs(2)
-    model = mlp(1).append(nn.Sigmoid())
-
-    def in_validation(x, y):
-        return (y, model(x)) if faulty else (model(x), y)
-
-    validated(model, F.binary_cross_entropy, lambda x, y: (model(x), y), in_validation, x, y[:, None].float())
-
-
-@twins(targets.validation_loss_pairs_other_things, says="its targets are the input itself")
-def test_validation_leaves_out_the_shift(faulty):
-    tokens, model = text(), Tokens(nn.Identity(), lambda layer, x: x)
-
-    def shifted(tokens):
-        return model(tokens)[..., :-1], tokens[:, 1:]
-
-    validated(model, F.cross_entropy, shifted, (lambda x: (model(x), x)) if faulty else shifted, tokens)
-
-
-@twins(targets.validation_loss_has_other_scale, says="in training")
-def test_validation_targets_are_in_real_units(faulty):
-    x, y = readings()
-    model = mlp(1)
-
-    def in_validation(x, y):
-        return model(x)[:, 0] * (1 if faulty else 100), y
-
-    validated(model, F.mse_loss, lambda x, y: (model(x)[:, 0], y / 100), in_validation, x, 100 * y)
-
-
-@twins(targets.validation_loss_has_other_scale, says="as after a sigmoid")
-def test_validation_gives_probabilities_to_the_loss_with_logits(faulty):
-    x, y = blobs(2)
-    model = mlp(1)
-
-    def in_validation(x, y):
-        return model(x).sigmoid() if faulty else model(x), y
-
-    criterion = F.binary_cross_entropy_with_logits
-    validated(model, criterion, lambda x, y: (model(x), y), in_validation, x, y[:, None].float())
-
-
 @healthy(targets.next_position_is_visible)
 def test_a_bidirectional_encoder_beside_a_decoder_of_cells():
     tokens = text(64, 6)
@@ -227,14 +141,46 @@ def test_a_bidirectional_encoder_beside_a_decoder_of_cells():
     fit(model, loss, loader(tokens.flip(1), tokens), epochs=1)
 
 
-@twins(targets.overlap_loss_gets_large_masks, subject="batch.1", says="reach 255")
-def test_masks_are_read_from_images_for_a_dice_loss(faulty):
-    x = torch.randn(160, 6, generator=torch.Generator().manual_seed(0))
-    model = mlp(6)
+@twins(targets.targets_out_of_range, says="from -inf to 0")
+def test_probabilities_as_a_log_target(faulty):
+    data, model = loader(*blobs()), mlp(4)
 
-    def dice(x, mask):
-        probabilities = model(x).sigmoid()
-        overlap = (probabilities * mask).sum()  # fault
-        return 1 - 2 * overlap / (probabilities.sum() + mask.sum())
+    def loss(x, y):
+        teacher = (3.0 * F.one_hot(y, 4)).softmax(1)
+        return F.kl_div(model(x).log_softmax(1), teacher, reduction="batchmean", log_target=faulty)  # fault
 
-    fit(model, dice, loader(x, (x > 0) * (255.0 if faulty else 1.0)))
+    fit(model, loss, data)
+
+
+@faulty(targets.targets_are_not_signs, says="cosine_embedding_loss")
+def test_a_loss_module_gets_whether_two_samples_are_alike():
+    model = mlp(3)
+    criterion = nn.CosineEmbeddingLoss()
+    fit(model, lambda x, y: criterion(model(x), model(x.roll(1, 0)), (y == y.roll(1)).long()), loader(*blobs(2)))
+
+
+@faulty(targets.all_targets_ignored)
+def test_the_ignored_index_is_what_a_cast_leaves():
+    model = mlp(4)
+    criterion = nn.CrossEntropyLoss(ignore_index=0, reduction="sum")
+    fit(model, lambda x, y: criterion(model(x), (y / 4).long()), loader(*blobs()))
+
+
+@faulty(targets.targets_are_not_shifted)
+def test_a_recurrent_model_whose_head_is_part_of_the_loss():
+    model = Tokens(nn.GRU(8, 8, batch_first=True), None)
+
+    def loss(tokens):
+        features = model.layer(model.embedding(tokens))[0].flatten(0, 1)
+        if hasattr(F, "linear_cross_entropy"):
+            return F.linear_cross_entropy(features, model.head.weight, tokens.flatten(), linear_bias=model.head.bias)
+        return F.cross_entropy(model.head(features), tokens.flatten())
+
+    fit(model, loss, loader(text()))
+
+
+@faulty(targets.label_is_a_feature)
+def test_the_target_of_a_regression_is_the_last_column():
+    x, _ = readings()
+    model = mlp(1)
+    fit(model, lambda table: F.mse_loss(model(table), table[:, -1:]), loader(x))

@@ -66,32 +66,32 @@ def test_oversampling_before_the_split(faulty):
     fit(shuffled(x[copies[:256]], y[copies[:256]]), ordered(x[copies[256:]], y[copies[256:]]))
 
 
-@faulty(LEAK, says="among the 128 first")
+@faulty(LEAK, says="among the first 128")
 def test_a_leak_shows_in_a_part_of_the_training_data(monkeypatch):
     monkeypatch.setattr(passes, "MOST_BATCHES", 4)
     x, y = blobs(640)
     fit(shuffled(x, y), ordered(x[:128], y[:128]), epochs=1)
 
 
-@faulty(LEAK, severity="note", says="No evaluator scores data that is held out")
-def test_an_evaluator_on_the_training_loader_is_a_note():
+@healthy(LEAK)
+def test_an_evaluator_on_the_training_loader():
     loader = shuffled(*blobs())
     fit(loader, loader)
 
 
-@faulty(LEAK, severity="note")
-def test_a_part_of_the_training_data_beside_held_out_data_is_a_note():
+@healthy(LEAK)
+def test_a_part_of_the_training_data_beside_held_out_data():
     x, y = blobs()
     fit(shuffled(x, y), ordered(x[:64], y[:64]), held_out())
 
 
-@faulty(LEAK, severity="note")
+@healthy(LEAK)
 def test_an_evaluator_on_a_loader_that_draws_with_replacement():
     loader = DataLoader(TensorDataset(*blobs()), 32, sampler=WeightedRandomSampler(torch.ones(320), 320))
     fit(loader, loader)
 
 
-@faulty(LEAK, severity="note")
+@healthy(LEAK)
 def test_each_rank_scores_other_training_samples_than_it_trained_on(job):
     job("""
         import torch
@@ -238,8 +238,8 @@ def test_validation_has_the_training_transform(faulty):
     fit(DataLoader(Transformed(*blobs(), jitter), 32, shuffle=True), validation)
 
 
-@faulty(RANDOM, severity="note")
-def test_fresh_noise_for_a_denoiser_is_a_note():
+@healthy(RANDOM)
+def test_fresh_noise_for_a_denoiser():
     def pairs(size, seed):
         clean, _ = blobs(size, seed=seed)
         return DataLoader(Transformed(clean, clean, jitter), 32)
@@ -247,14 +247,14 @@ def test_fresh_noise_for_a_denoiser_is_a_note():
     fit(pairs(320, 0), pairs(64, 1), model=nn.Linear(20, 20), loss=nn.MSELoss(), lr=1)
 
 
-@faulty(RANDOM, severity="note")
+@healthy(RANDOM)
 def test_the_augmented_training_loader_is_scored_too():
     training = DataLoader(Transformed(*blobs(), jitter), 32, shuffle=True)
     fit(training, training, epochs=3)
 
 
-@faulty(RANDOM, severity="note")
-def test_augmentation_at_test_time_is_a_note():
+@healthy(RANDOM)
+def test_augmentation_at_test_time():
     trainer, evaluator = engines()
     trainer.run(shuffled(*blobs()), 2)
     loader = DataLoader(Transformed(*blobs(64, seed=1), jitter), 32)
@@ -295,3 +295,42 @@ def test_samples_that_are_generated_afresh():
 
     torch.manual_seed(0)
     fit(DataLoader(Generated(), 16), DataLoader(Generated(), 32), lr=0.3)
+
+
+@faulty(CLASSES, says="2 classes that trainer never trains on")
+def test_the_training_set_is_filtered_and_the_validation_set_is_not():
+    x, y = blobs()
+    fit(shuffled(x[y < 2], y[y < 2]), held_out())
+
+
+@faulty(RANDOM)
+def test_the_collate_function_adds_the_noise():
+    def collate(samples):
+        x, y = torch.utils.data.default_collate(samples)
+        return jitter(x), y
+
+    fit(shuffled(*blobs()), DataLoader(TensorDataset(*blobs(96, seed=1)), 32, collate_fn=collate))
+
+
+@twins(rules.evaluation_drops_samples, says="26 of its 90 samples")
+def test_the_validation_loader_drops_its_last_batch(faulty):
+    fit(shuffled(*blobs()), DataLoader(TensorDataset(*blobs(90, seed=1)), 32, drop_last=faulty))  # fault
+
+
+@faulty(rules.evaluation_drops_samples, says="8 of its 40 samples")
+def test_a_batch_sampler_drops_it():
+    sampler = torch.utils.data.BatchSampler(range(40), 16, drop_last=True)
+    fit(shuffled(*blobs()), DataLoader(TensorDataset(*blobs(40, seed=1)), batch_sampler=sampler))
+
+
+@healthy(rules.evaluation_drops_samples)
+def test_the_training_loader_that_drops_a_batch_is_scored():
+    training = DataLoader(TensorDataset(*blobs(330)), 32, shuffle=True, drop_last=True)
+    fit(training, training, held_out())
+
+
+@healthy(SCALE, inspect="7")
+def test_an_odd_training_batch_that_is_inspected():
+    x, y = blobs()
+    x[192:224] *= 300
+    fit(ordered(x, y), held_out(), model=nn.Sequential(nn.LayerNorm(20), nn.Linear(20, 4)))

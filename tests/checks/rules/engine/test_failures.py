@@ -3,6 +3,7 @@ from contextlib import suppress
 import pytest
 import torch
 from ignite.engine import Engine, Events
+from torch.utils.data import DataLoader
 
 import event_recorder as er
 from event_recorder.checks.rules.engine import failures
@@ -99,7 +100,7 @@ def test_a_handler_that_catches_its_evaluator():
     Lab().each_epoch(validate).fit()
 
 
-@twins(failures.exception_ends_the_program)
+@twins(failures.exception_ends_the_run)
 def test_an_exception_whose_details_were_not_recorded(faulty):
     recording = recorded(Lab().fit)
     if faulty:
@@ -142,3 +143,14 @@ def test_an_exception_that_leaves_a_block_is_written_once():
 
     assert leave(Failing(ValueError()).fit).errors.engine.tolist() == ["lab"]
     assert [(one.kind, one.severity) for one in leave(interrupt_after_training).check()] == [("run-failed", "note")]
+
+
+@faulty(failures.handler_swallows_exception, says="data set: 8, 9, 10, 11.")
+def test_a_long_error_that_a_lambda_swallows_keeps_its_indices():
+    def step(engine, batch):
+        if engine.state.iteration == 3:
+            raise ValueError("long " * 100)
+
+    engine = Engine(step)
+    engine.add_event_handler(Events.EXCEPTION_RAISED, lambda error: None)
+    engine.run(DataLoader(range(16), 4))

@@ -1,16 +1,15 @@
 import io
-from argparse import Namespace
 
 import torch
 from ignite.engine import EventEnum, Events
 from ignite.handlers import Checkpoint
 
-from event_recorder.checks.rules.engine import handlers as rules
-from tests.checks.cases import healthy, twins
+from event_recorder.checks.rules.engine import handlers
+from tests.checks.cases import faulty, healthy, twins
 from tests.checks.lab import Lab, batches
 
 
-@twins(rules.same_handler_is_attached_again, subject="Trainer.validate", iteration=12)
+@twins(handlers.handler_is_attached_again, subject="Trainer.validate", iteration=12)
 def test_a_subclass_attaches_what_its_base_has(faulty):
     class Trainer(Lab):
         def setup(self):
@@ -19,27 +18,7 @@ def test_a_subclass_attaches_what_its_base_has(faulty):
     (Trainer().setup().setup() if faulty else Trainer().setup()).fit()
 
 
-@twins(rules.custom_event_is_never_fired, subject="on_backward")
-def test_a_custom_event_that_nothing_fires(faulty):
-    class Phase(EventEnum):
-        BACKWARD = "backward"
-
-    class Firing(Lab):
-        def update(self, loss):
-            super().update(loss)
-            if not args.faulty:
-                self.fire_event(Phase.BACKWARD)
-
-    def on_backward():
-        pass
-
-    args, lab = Namespace(faulty=faulty), Firing()
-    lab.register_events(*Phase)
-    lab.add_event_handler(Phase.BACKWARD, on_backward)
-    lab.fit()
-
-
-@healthy(rules.same_handler_is_attached_again)
+@healthy(handlers.handler_is_attached_again)
 def test_two_validation_sets():
     lab = Lab()
     for data in (batches(8, seed=1), batches(8, seed=2)):
@@ -47,7 +26,7 @@ def test_two_validation_sets():
     lab.fit()
 
 
-@healthy(rules.filter_never_lets_it_through)
+@healthy(handlers.handler_misses_its_moment)
 def test_a_long_interval_and_an_error_handler():
     lab = Lab()
     lab.add_event_handler(Events.ITERATION_COMPLETED(every=1000), lambda: None)
@@ -55,7 +34,7 @@ def test_a_long_interval_and_an_error_handler():
     lab.fit()
 
 
-@twins(rules.same_handler_is_attached_again, subject="log", iteration=12)
+@twins(handlers.handler_is_attached_again, subject="log", iteration=12)
 def test_a_cell_that_is_run_twice(faulty):
     scope = {"lab": Lab(), "Events": Events}
     for number in range(1 + faulty):
@@ -64,7 +43,7 @@ def test_a_cell_that_is_run_twice(faulty):
     scope["lab"].fit()
 
 
-@twins(rules.handlers_pile_up_during_the_run, subject="store")
+@twins(handlers.handler_is_attached_again, subject="store")
 def test_a_handler_that_is_attached_for_each_validation(faulty):
     def store(results):
         results.append(None)
@@ -79,7 +58,7 @@ def test_a_handler_that_is_attached_for_each_validation(faulty):
     lab.each_epoch(validate).fit()
 
 
-@twins(rules.filter_counts_from_zero_in_each_run, subject="f", severity="warning")
+@twins(handlers.filter_counts_from_zero_in_each_run, subject="f", severity="warning")
 def test_every_second_epoch_of_an_evaluator(faulty):
     def f():
         pass
@@ -90,7 +69,7 @@ def test_every_second_epoch_of_an_evaluator(faulty):
     lab.fit()
 
 
-@twins(rules.filter_never_lets_it_through, subject="tick", says="nothing else saves")
+@twins(handlers.handler_misses_its_moment, subject="tick", says="nothing else saves")
 def test_the_only_save_never_comes_whatever_it_is_called(faulty):
     def tick():
         torch.save(lab.net.state_dict(), io.BytesIO())
@@ -102,7 +81,7 @@ def test_the_only_save_never_comes_whatever_it_is_called(faulty):
     lab.fit(2)
 
 
-@healthy(rules.filter_never_lets_it_through)
+@healthy(handlers.handler_misses_its_moment)
 def test_a_rare_logger_that_sounds_essential():
     def log_checkpoint_and_validation_times():
         print("...")
@@ -112,14 +91,14 @@ def test_a_rare_logger_that_sounds_essential():
     lab.fit(2)
 
 
-@twins(rules.engine_never_runs, subject="Checkpoint", says="its engine never ran")
+@twins(handlers.handler_misses_its_moment, subject="Checkpoint", says="its engine never ran")
 def test_a_saver_on_an_evaluator_that_is_not_run(faulty):
     lab = Lab()
     lab.validator.add_event_handler(Events.COMPLETED, Checkpoint({"net": lab.net}, lambda *_: None, n_saved=None))
     lab.each_epoch(*[] if faulty else [lab.validate]).fit(1)
 
 
-@twins(rules.event_has_passed, subject="set_up")
+@twins(handlers.handler_misses_its_moment, subject="set_up")
 def test_a_handler_of_the_start_that_is_attached_later(faulty):
     def set_up():
         pass
@@ -132,7 +111,7 @@ def test_a_handler_of_the_start_that_is_attached_later(faulty):
     lab.fit(1)
 
 
-@healthy(rules.custom_event_is_never_fired)
+@healthy(handlers.handler_misses_its_moment)
 def test_a_base_class_attaches_to_an_optional_event():
     class Stage(EventEnum):
         PREDICTED = "predicted"
@@ -147,3 +126,11 @@ def test_a_base_class_attaches_to_an_optional_event():
         pass
 
     Supervised().fit(1)
+
+
+@faulty(handlers.filter_counts_from_zero_in_each_run, subject="Checkpoint")
+def test_a_saver_waits_for_an_evaluators_tenth_iteration():
+    lab = Lab()
+    saver = Checkpoint({"net": lab.net}, lambda *_: None, n_saved=None)
+    lab.validator.add_event_handler(Events.ITERATION_COMPLETED(once=10), saver)
+    lab.each_epoch(lab.validate).fit()

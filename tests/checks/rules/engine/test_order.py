@@ -83,7 +83,7 @@ def test_values_kept_for_next_time_under_plain_names():
     lab.each_epoch(lab.validate, report, remember, mark).fit()
 
 
-@twins(order.all_metrics_are_read_before_they_are_set, subject="log", severity="warning")
+@twins(order.key_is_read_before_it_is_set, subject="log", severity="warning")
 def test_a_logger_of_all_metrics(faulty):
     def log():
         return dict(lab.validator.state.metrics)
@@ -92,7 +92,7 @@ def test_a_logger_of_all_metrics(faulty):
     lab.each_epoch(*(log, lab.validate) if faulty else (lab.validate, log)).fit()
 
 
-@healthy(order.all_metrics_are_read_before_they_are_set)
+@healthy(order.key_is_read_before_it_is_set)
 def test_a_handler_that_keeps_metrics_under_computed_keys():
     def smooth(engine):
         for key in {"steps": 1} if engine.state.iteration % 10 == 0 else ():

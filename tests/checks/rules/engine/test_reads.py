@@ -4,7 +4,7 @@ from ignite.handlers import global_step_from_engine
 from ignite.metrics import Average, RunningAverage
 
 from event_recorder.checks.rules.engine import reads
-from tests.checks.cases import healthy, twins
+from tests.checks.cases import faulty, healthy, twins
 from tests.checks.lab import Lab, batches
 from tests.support import needs
 
@@ -51,28 +51,26 @@ def test_the_last_predictions_are_shown_and_the_last_training_loss_printed():
     lab.each_epoch(lab.validate, lambda engine: shown.append(engine.state.output["loss"])).fit(2)
 
 
-@twins(reads.evaluator_epoch_stands_for_trainers, subject="log", says="1 in each of its 3 runs")
-def test_results_are_filed_under_the_evaluators_epoch(faulty):
-    def log(engine):
-        results[engine.state.epoch] = engine.state.metrics["mae"]  # fault
+@healthy(reads.logger_counts_by_evaluator)
+def test_one_log_line_for_every_engine():
+    def describe(engine):
+        return engine.state.epoch, engine.state.iteration, engine.state.metrics
 
-    def log_by_trainer(engine):
-        results[lab.state.epoch] = engine.state.metrics["mae"]
-
-    lab, results = Lab(), {}
-    lab.validator.add_event_handler(Events.COMPLETED, log if faulty else log_by_trainer)
-    lab.each_epoch(lab.validate).fit(3)
+    lab = Lab()
+    lab.validator.add_event_handler(Events.COMPLETED, describe)
+    lab.each_epoch(lab.validate, describe).fit(3)
 
 
-@twins(reads.evaluator_epoch_stands_for_trainers, subject="OutputHandler")
+@pytest.mark.parametrize("event", [Events.EPOCH_COMPLETED, Events.COMPLETED], ids=["epoch", "run"])
+@twins(reads.logger_counts_by_evaluator, subject="OutputHandler")
 @needs("pytorch-ignite", "0.5", "the loggers are in ignite.handlers")
-def test_a_logger_on_the_evaluator_has_no_global_step(faulty, tmp_path):
+def test_a_logger_on_the_evaluator_has_no_global_step(faulty, event, tmp_path):
     from ignite.handlers.tensorboard_logger import TensorboardLogger
 
     lab = Lab()
     options = {"metric_names": "all", "global_step_transform": None if faulty else global_step_from_engine(lab)}
     with TensorboardLogger(tmp_path / "logs") as logger:
-        logger.attach_output_handler(lab.validator, Events.EPOCH_COMPLETED, tag="validation", **options)  # fault
+        logger.attach_output_handler(lab.validator, event, tag="validation", **options)  # fault
         lab.each_epoch(lab.validate).fit(3)
 
 
@@ -84,34 +82,24 @@ def test_an_epochs_metric_is_logged_in_each_iteration(faulty):
     lab.fit(2)
 
 
-@twins(reads.trainers_metric_stands_for_evaluators, says="Nothing reads validator's own mae")
-def test_the_handlers_argument_is_taken_for_the_evaluator(faulty):
-    def report(engine):
-        lab.validate()
-        shown.append(engine.state.metrics["mae"])  # fault
+@faulty(reads.last_output_stands_for_evaluation, subject="History")
+def test_an_object_on_the_evaluator_keeps_its_output():
+    class History(list):
+        def __call__(self, engine):
+            self.append(getattr(engine.state, "output"))  # noqa: B009
 
-    def report_both(engine):
-        lab.validate()
-        shown.append((engine.state.metrics["mae"], lab.validator.state.metrics["mae"]))
-
-    lab, shown = Lab(), []
-    Average(lambda out: out["loss"]).attach(lab, "mae")
-    lab.each_epoch(report if faulty else report_both).fit(2)
+    lab = Lab()
+    evaluator = loss_evaluator(lab)
+    evaluator.add_event_handler(Events.COMPLETED, History())
+    lab.each_epoch(lambda: evaluator.run(batches(4, seed=1))).fit(2)
 
 
-@twins(reads.results_are_read_after_the_next_run, subject="report", iteration=12)
-def test_training_and_validation_results_are_one_dict(faulty):
-    def report():
-        train = lab.validator.run(batches(2)).metrics  # fault
-        valid = lab.validator.run(batches(2, seed=1)).metrics
-        shown.append((train["mae"], valid["mae"]))
+@faulty(reads.epoch_metric_is_read_each_iteration, says="first 3 reads")
+def test_a_filtered_logger_asks_whether_the_metric_is_there():
+    def log(engine, name):
+        return engine.state.metrics[name] if name in engine.state.metrics else None  # noqa: SIM401
 
-    def report_in_turn():
-        metrics = lab.validator.run(batches(2)).metrics
-        train = metrics["mae"]
-        metrics = lab.validator.run(batches(2, seed=1)).metrics
-        shown.append((train, metrics["mae"]))
-
-    lab, shown = Lab(), []
-    lab.each_epoch(report if faulty else report_in_turn).fit(2)
-    assert (shown[0][0] == shown[0][1]) == faulty
+    lab = Lab()
+    Average(lambda out: out["loss"]).attach(lab, "loss")
+    lab.add_event_handler(Events.ITERATION_STARTED(every=4), log, "loss")
+    lab.fit(2)

@@ -1,7 +1,12 @@
-from ignite.engine import Engine, Events
-from ignite.metrics import Average, RunningAverage
+import contextlib
 
-from event_recorder.checks.rules.metrics import wiring as metrics
+import pytest
+import torch
+from ignite.engine import Engine, Events
+from ignite.metrics import Accuracy, Average, RunningAverage
+
+import event_recorder as er
+from event_recorder.checks.rules.metrics import wiring
 from tests.checks.cases import faulty, healthy, twins
 from tests.checks.lab import Lab, batches
 
@@ -21,7 +26,7 @@ def returning_loss():
     return lab
 
 
-@twins(metrics.metrics_are_identical, subject="half, double", says="transforms read the same thing")
+@twins(wiring.metrics_are_identical, subject="half, double", says="transforms read the same thing")
 def test_transforms_share_a_loops_variable(faulty):
     lab = with_outputs(half=0.5, double=2)
     for key in ("half", "double"):
@@ -30,7 +35,7 @@ def test_transforms_share_a_loops_variable(faulty):
     lab.fit(2)
 
 
-@faulty(metrics.metrics_are_identical, says="one Average object")
+@faulty(wiring.metrics_are_identical, says="one Average object")
 def test_one_object_under_two_names():
     lab = with_outputs(half=0.5)
     for name, metric in dict.fromkeys(["loss", "half"], Average(lambda out: out["loss"])).items():
@@ -38,7 +43,7 @@ def test_one_object_under_two_names():
     lab.fit(2)
 
 
-@healthy(metrics.metrics_are_identical)
+@healthy(wiring.metrics_are_identical)
 def test_a_total_that_equals_its_only_term():
     lab = with_outputs(total=1)
     Average(lambda out: out["loss"]).attach(lab, "loss")
@@ -46,7 +51,7 @@ def test_a_total_that_equals_its_only_term():
     lab.fit(2)
 
 
-@twins(metrics.metric_is_fed_by_another_engine, subject="mean", iteration=12)
+@twins(wiring.metric_is_fed_by_another_engine, subject="mean", iteration=12)
 def test_the_evaluator_runs_within_the_epoch_of_a_shared_metric(faulty):
     lab = Lab()
     evaluator = Engine(lambda engine, batch: {"loss": lab.predict(engine, batch)[0].mean().item()})
@@ -58,7 +63,7 @@ def test_the_evaluator_runs_within_the_epoch_of_a_shared_metric(faulty):
     lab.fit(2)
 
 
-@healthy(metrics.metric_is_reset_within_epoch)
+@healthy(wiring.metric_is_reset_within_epoch)
 def test_a_running_average_spans_epochs():
     lab = returning_loss()
     RunningAverage(output_transform=float).attach(lab, "loss")
@@ -66,7 +71,7 @@ def test_a_running_average_spans_epochs():
     lab.fit(3)
 
 
-@twins(metrics.metric_is_reset_within_epoch, subject="mean", iteration=12, also=["metric-miswired"])
+@twins(wiring.metric_is_reset_within_epoch, subject="mean", iteration=12, also=["metric-miswired"])
 def test_one_object_is_attached_for_the_epoch_and_for_the_batch(faulty):
     lab = returning_loss()
     mean = Average()  # fault
@@ -75,18 +80,34 @@ def test_one_object_is_attached_for_the_epoch_and_for_the_batch(faulty):
     lab.fit(2)
 
 
-@twins(metrics.value_covers_all_evaluations, subject="loss", iteration=24, says="over all 4 runs")
-def test_a_list_of_losses_is_never_cleared(faulty):
-    def step(engine, batch):
-        predicted, expected = lab.predict(engine, batch)
-        losses.append((predicted - expected).abs().mean().item())
-        return losses[-1]
+@faulty(wiring.metric_is_fed_by_another_engine)
+def test_the_validation_is_attached_before_the_shared_metric():
+    lab = returning_loss()
+    evaluator = Engine(lambda engine, batch: lab.loss(batch).item())
+    lab.each_epoch(lambda: evaluator.run(batches(3, seed=1)))
+    for engine, metric in zip((lab, evaluator), [Average()] * 2, strict=True):
+        metric.attach(engine, "mean")
+    lab.fit(2)
 
-    def summarise(engine):
-        engine.state.metrics["loss"] = sum(losses) / len(losses)  # fault
-        if not faulty:
-            losses.clear()
 
-    lab, evaluator, losses = Lab(), Engine(step), []
-    evaluator.add_event_handler(Events.EPOCH_COMPLETED, summarise)
-    lab.each_epoch(lambda: evaluator.run(batches(3, seed=1))).fit(4)
+@faulty(wiring.metric_is_reset_within_epoch, subject="mean", also=["metric-miswired"])
+def test_a_running_average_resets_its_source():
+    lab = returning_loss()
+    mean = Average()
+    mean.attach(lab, "mean")
+    RunningAverage(mean).attach(lab, "smooth")
+    with contextlib.suppress(Exception):  # some versions find the metric empty, and raise
+        lab.fit(1)
+
+
+@pytest.mark.parametrize("by_hand", [True, False], ids=["by hand", "attached"])
+@twins(wiring.metric_refuses_its_input, subject="update", effects=["run-failed"])
+def test_an_accuracy_gets_scores_for_classes(faulty, by_hand):
+    output = torch.tensor([0.3, 0.9] if faulty else [0, 1]), torch.tensor([0, 1])
+    accuracy = Accuracy()
+    evaluator = Engine(lambda engine, batch: accuracy.update(output) if by_hand else output)
+    if not by_hand:
+        accuracy.attach(evaluator, "accuracy")
+    with contextlib.suppress(ValueError), er.record() as recording:
+        evaluator.run([0])
+    return recording

@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader
 
 from event_recorder.checks.rules.model import layers
 from tests.checks.cases import faulty, healthy, twins
+from tests.checks.lab import Batch, Lab, Net, batches
 from tests.checks.models import Tokens, blobs, fit, loader, mlp, text
 
 
@@ -28,25 +29,13 @@ def test_a_data_set_that_ignores_its_index():
     fit(model, lambda x, y: F.cross_entropy(model(x), y), loader(x[:1].expand(160, 6), y), epochs=4)
 
 
-@faulty(layers.model_input_never_varies, severity="note")
-def test_a_few_steps_on_toy_data_get_a_note():
+@healthy(layers.model_input_never_varies)
+def test_a_few_steps_on_toy_data():
     model = nn.Linear(2, 1)
     fit(model, lambda x, y: F.mse_loss(model(x), y), [(torch.ones(4, 2), torch.zeros(4, 1))] * 5, epochs=4)
 
 
-@twins(layers.first_layers_get_one_value, says="0.weight, is all 1")
-def test_the_model_itself_clamps_its_input_flat(faulty):
-    x, y = blobs()
-
-    class Clamping(nn.Sequential):
-        def forward(self, x):
-            return super().forward(x.clamp(0, 1) if faulty else x - 10)
-
-    model = Clamping(*mlp(4))
-    fit(model, lambda x, y: F.cross_entropy(model(x), y), loader(x + 10, y), epochs=4)
-
-
-@healthy(layers.model_input_never_varies, layers.first_layers_get_one_value)
+@healthy(layers.model_input_never_varies)
 def test_constant_positions_and_a_constant_mask_beside_tokens():
     class Masked(Tokens):
         def forward(self, tokens, mask, offsets):
@@ -108,3 +97,25 @@ def test_a_second_model_encodes_one_prompt_for_every_sample():
     images, prompts = mlp(4), mlp(4)
     model = nn.ModuleList([images, prompts])
     fit(model, lambda x, y: F.cross_entropy(images(x) + prompts(prompt.expand(len(x), 6)), y), data)
+
+
+@twins(layers.first_layer_gets_large_values, subject="batch", iteration=1)
+def test_readings_in_the_hundreds(faulty):
+    class Trainer(Lab):
+        def loss(self, batch):
+            return super().loss(batch if faulty else Batch(batch.x / 300, batch.y))
+
+    Trainer().fit(data=batches(scale=300))
+
+
+@healthy(layers.first_layer_gets_large_values)
+def test_batch_norm_follows():
+    Lab(Net(nn.BatchNorm1d(8))).fit(data=batches(scale=300))
+
+
+@faulty(layers.first_layer_gets_large_values, says="to 255")
+def test_a_convolution_gets_raw_pixels():
+    x, y = blobs()
+    model = nn.Sequential(nn.Conv1d(1, 4, 6), nn.Flatten())
+    pixels = (128 + 64 * x).clamp(0, 255).byte()
+    fit(model, lambda x, y: F.cross_entropy(model(x[:, None].float()), y), loader(pixels, y), epochs=1)

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from event_recorder.checks.rules.data import targets
 from event_recorder.checks.rules.model import losses
 from tests.checks.cases import faulty, healthy, twins
 from tests.checks.models import Tokens, blobs, fit, loader, mlp, readings, text, validation
@@ -44,7 +45,7 @@ def test_the_logarithm_of_a_softmax_of_a_softmax():
     fit(model, loss, data)
 
 
-@healthy(losses.probabilities_for_logits, losses.squashed_twice_by_hand, losses.softmax_over_batch_by_hand)
+@healthy(losses.probabilities_for_logits, losses.softmax_over_wrong_axis)
 def test_attention_before_the_logits():
     data, model = loader(*blobs()), nn.ModuleDict({"gate": nn.Linear(6, 3), "experts": nn.Linear(6, 12)})
 
@@ -55,7 +56,7 @@ def test_attention_before_the_logits():
     fit(model, loss, data)
 
 
-@healthy(losses.probabilities_for_logits, losses.not_log_probabilities, losses.divergence_target_is_mistaken)
+@healthy(losses.probabilities_for_logits, losses.not_log_probabilities, targets.targets_out_of_range)
 def test_distillation_and_soft_labels():
     data, model = loader(*blobs()), mlp(4)
 
@@ -85,31 +86,6 @@ def test_a_focal_loss_that_picks_probabilities_with_nll_loss():
     fit(model, loss, data)
 
 
-@twins(losses.divergence_target_is_mistaken, says="takes its target for log-probabilities")
-def test_probabilities_as_a_log_target(faulty):
-    data, model = loader(*blobs()), mlp(4)
-
-    def loss(x, y):
-        teacher = (3.0 * F.one_hot(y, 4)).softmax(1)
-        return F.kl_div(model(x).log_softmax(1), teacher, reduction="batchmean", log_target=faulty)  # fault
-
-    fit(model, loss, data)
-
-
-@twins(losses.logits_for_probabilities, iteration=1)
-def test_logits_into_binary_cross_entropy(faulty):
-    data, model = loader(*blobs(2)), mlp(1)
-
-    def loss(x, y):
-        return F.binary_cross_entropy(model(x) if faulty else model(x).sigmoid(), y[:, None].float())  # fault
-
-    if faulty:
-        with pytest.raises(RuntimeError, match="between 0 and 1"):
-            fit(model, loss, data)
-    else:
-        fit(model, loss, data)
-
-
 @pytest.mark.parametrize("batch_size", [16, 4], ids=["oblong", "square"])
 @twins(losses.softmax_over_wrong_axis, says="its first axis")
 def test_log_softmax_over_the_batch(faulty, batch_size):
@@ -122,7 +98,7 @@ def test_log_softmax_over_the_batch(faulty, batch_size):
     fit(model, loss, data)
 
 
-@twins(losses.softmax_over_one_class)
+@twins(losses.softmax_over_wrong_axis)
 def test_a_softmax_over_a_single_output(faulty):
     data, model = loader(*blobs(2)), mlp(1)
 
@@ -133,25 +109,13 @@ def test_a_softmax_over_a_single_output(faulty):
     fit(model, loss, data)
 
 
-@twins(losses.squashed_twice_by_hand, subject="LogSoftmax")
+@twins(losses.probabilities_for_logits, subject="LogSoftmax")
 def test_a_hand_written_cross_entropy_of_probabilities(faulty):
     data, model = loader(*blobs()), mlp(4)
 
     def loss(x, y):
         scores = model(x).softmax(-1) if faulty else model(x)  # fault
         return -(scores.log_softmax(-1) * F.one_hot(y, 4)).sum(1).mean()
-
-    fit(model, loss, data)
-
-
-@needs_shapes
-@twins(losses.softmax_over_batch_by_hand)
-def test_a_hand_written_cross_entropy_over_the_batch(faulty):
-    data, model = loader(*blobs()), mlp(4)
-
-    def loss(x, y):
-        logs = model(x).log_softmax(0 if faulty else 1)  # fault
-        return -logs.gather(1, y[:, None]).mean()
 
     fit(model, loss, data)
 
@@ -221,13 +185,13 @@ def table_of_pairs(scores, y):
 @pytest.mark.parametrize(
     "pairwise", [ranking, balanced_error, nearest_target, energy_distance, partial_likelihood, listwise, table_of_pairs]
 )
-@healthy(losses.loss_function_broadcasts, losses.hand_written_loss_broadcasts, losses.softmax_over_batch_by_hand)
+@healthy(losses.loss_function_broadcasts, losses.hand_written_loss_broadcasts, losses.softmax_over_wrong_axis)
 def test_pairwise_losses(pairwise):
     data, model = loader(*readings()), mlp(1)
     fit(model, lambda x, y: pairwise(model(x), y), data)
 
 
-@healthy(losses.softmax_over_batch_by_hand, losses.softmax_over_wrong_axis, losses.hand_written_loss_broadcasts)
+@healthy(losses.softmax_over_wrong_axis, losses.hand_written_loss_broadcasts)
 def test_a_symmetric_contrastive_loss():
     data, model = loader(readings()[0]), mlp(5)
 
@@ -249,3 +213,11 @@ def test_log_softmax_over_time(faulty):
         return F.nll_loss(logs, tokens % 2)
 
     fit(model, loss, loader(tokens))
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@faulty(losses.loss_function_broadcasts, subject="smooth_l1_loss")
+def test_a_loss_module_gets_a_column_of_targets():
+    model = mlp(1)
+    criterion = nn.SmoothL1Loss()
+    fit(model, lambda x, y: criterion(model(x).squeeze(), y[:, None]), loader(*readings()))

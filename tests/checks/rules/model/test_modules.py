@@ -1,14 +1,16 @@
+from argparse import Namespace
 from collections import deque
+from functools import partial
 
 import pytest
 import torch
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 from torch import nn
 from torch.nn import functional as F
 
 from event_recorder.checks.rules.model import modules
 from tests.checks.cases import faulty, healthy, twins
-from tests.checks.lab import Lab, Net
+from tests.checks.lab import Lab, Net, batches
 
 
 @twins(modules.trained_in_eval_mode, subject="lab", iteration=13)
@@ -32,7 +34,7 @@ def test_no_grad_is_taken_for_eval_mode(faulty):
     lab.each_epoch(lab.validate).fit()
 
 
-@twins(modules.outputs_keep_their_graphs, subject="output.loss", iteration=1)
+@twins(modules.graphs_pile_up, subject="output.loss")
 def test_a_running_sum_of_losses(faulty):
     class Trainer(Lab):
         total = 0
@@ -80,7 +82,7 @@ def test_monte_carlo_dropout():
     lab.each_epoch(lab.validate).fit()
 
 
-@twins(modules.step_keeps_its_graphs, subject="lab")
+@twins(modules.graphs_pile_up, subject="lab")
 def test_the_step_sums_a_loss_of_which_it_differentiates_a_share(faulty):
     class Trainer(Lab):
         total = 0
@@ -93,7 +95,7 @@ def test_the_step_sums_a_loss_of_which_it_differentiates_a_share(faulty):
 
 
 @pytest.mark.parametrize("kept", ["loss", "prediction"])
-@faulty(modules.step_keeps_its_graphs)
+@faulty(modules.graphs_pile_up)
 def test_the_step_appends_to_a_list(kept):
     history = []
 
@@ -107,7 +109,7 @@ def test_the_step_appends_to_a_list(kept):
     Trainer().fit()
 
 
-@healthy(modules.step_keeps_its_graphs)
+@healthy(modules.graphs_pile_up)
 def test_a_window_of_recent_losses():
     recent = deque(maxlen=5)
 
@@ -117,3 +119,23 @@ def test_a_window_of_recent_losses():
             super().update(loss)
 
     Trainer().fit()
+
+
+@faulty(modules.trained_in_eval_mode, iteration=1)
+def test_a_pretrained_model_comes_in_eval_mode():
+    net = Net(nn.Dropout(0.2)).eval()
+    optimizer = torch.optim.SGD(net.parameters(), 0.05)
+    Engine(lambda engine, batch: Lab.update(Namespace(optimizer=optimizer), net(batch.x).square().mean())).run(
+        batches()
+    )
+
+
+@faulty(modules.evaluated_in_train_mode)
+def test_a_new_model_is_tested_with_its_batch_norm_at_work():
+    net = Net(nn.BatchNorm1d(8))
+    Engine(torch.inference_mode()(lambda engine, batch: net(batch.x))).run(batches(3))
+
+
+@faulty(modules.functional_dropout_ignores_eval_mode, says="dropout1d")
+def test_a_function_that_the_model_calls_drops_channels():
+    Lab(Net(join=partial(F.dropout1d, p=0.5))).validate()

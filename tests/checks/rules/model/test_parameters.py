@@ -5,7 +5,7 @@ from ignite.engine import Events
 from torch import nn
 
 from event_recorder.checks.rules.model import parameters
-from tests.checks.cases import healthy, twins
+from tests.checks.cases import faulty, healthy, twins
 from tests.checks.lab import Lab, Net
 
 
@@ -73,7 +73,7 @@ def test_a_bias_that_cancels_out():
     Siamese(lr=0.01).fit()
 
 
-@twins(parameters.layer_is_not_registered, subject="join", severity="error")
+@twins(parameters.parameter_has_no_optimizer, subject="join", severity="error")
 def test_a_layer_in_a_plain_list(faulty):
     class Listed(Net):
         def forward(self, x):
@@ -114,3 +114,22 @@ def test_a_learnt_range_that_is_not_in_use_yet():
             return x.tanh() + 0 * self.range.clamp(min=1e-6)
 
     Lab(Net(Quantiser())).fit()
+
+
+@twins(parameters.parameter_has_no_optimizer, subject="body.weight")
+def test_a_load_replaces_the_parameters_that_the_optimizer_holds(faulty):
+    first = Lab()
+    first.fit(1)
+    second = Lab()
+    second.net.load_state_dict(copy.deepcopy(first.net.state_dict()), assign=faulty)
+    second.fit(1)
+
+
+@faulty(parameters.parameter_gets_no_gradient, subject="body.weight")
+def test_the_features_are_taken_as_data():
+    Lab(Net(join=lambda features: features.data)).fit(1)
+
+
+@faulty(parameters.gradient_is_zero_behind_rectifier, subject="body.weight")
+def test_a_clamp_whose_bounds_lie_beside_all_values():
+    Lab(Net(join=lambda features: features.clamp(2, 3))).fit(1)

@@ -3,7 +3,7 @@ from ignite.engine import Engine
 from torch import nn
 
 from event_recorder.checks.rules.optim import gradients
-from tests.checks.cases import healthy, twins
+from tests.checks.cases import faulty, healthy, twins
 from tests.checks.lab import Batch, Lab, Net, batches
 
 
@@ -18,7 +18,7 @@ def test_only_the_body_is_cleared(faulty):
     Trainer(lr=0.01).fit()
 
 
-@twins(gradients.gradient_is_empty_at_step, subject="SGD", iteration=1)
+@twins(gradients.iterations_never_reach_a_step, subject="SGD", iteration=1)
 def test_cleared_between_backward_and_step(faulty):
     class Trainer(Lab):
         def update(self, loss):
@@ -26,19 +26,6 @@ def test_cleared_between_backward_and_step(faulty):
             actions.insert(1 if faulty else 2, self.net.zero_grad)
             for action in actions:
                 action()
-
-    Trainer().fit()
-
-
-@twins(gradients.micro_batches_never_reach_a_step, subject="SGD", iteration=1)
-def test_cleared_between_micro_batches(faulty):
-    class Trainer(Lab):
-        def iterate(self, engine, batch):
-            for index, (x, y) in enumerate(zip(batch.x.chunk(2), batch.y.chunk(2), strict=True)):
-                if faulty or index == 0:
-                    self.optimizer.zero_grad()
-                self.loss(Batch(x, y)).backward()
-            self.optimizer.step()
 
     Trainer().fit()
 
@@ -83,7 +70,7 @@ def test_a_gan():
     Gan().fit()
 
 
-@healthy(gradients.micro_batches_never_reach_a_step)
+@healthy(gradients.iterations_never_reach_a_step)
 def test_adversarial_training():
     class Attacked(Lab):
         def loss(self, batch):
@@ -93,7 +80,7 @@ def test_adversarial_training():
     Attacked().fit()
 
 
-@healthy(gradients.micro_batches_never_reach_a_step)
+@healthy(gradients.iterations_never_reach_a_step)
 def test_a_look_ahead():
     class Sharpness(Lab):
         def iterate(self, engine, batch):
@@ -169,3 +156,61 @@ def test_gradient_descent_by_hand_with_accumulation(faulty):
 def test_gradients_are_summed_over_a_data_set_to_rank_the_weights():
     net = Net()
     Engine(lambda engine, batch: net(batch.x).abs().mean().backward()).run(batches(24))
+
+
+@faulty(gradients.gradient_is_kept_after_step, every="auto:256")
+def test_zero_grad_is_named_and_not_called():
+    class Trainer(Lab):
+        def update(self, loss):
+            self.optimizer.zero_grad  # noqa: B018
+            loss.backward()
+            self.optimizer.step()
+
+    Trainer(lr=1e-3).fit(1, batches(120))
+
+
+@healthy(gradients.gradient_is_kept_after_step, gradients.iterations_never_reach_a_step, every="auto:256")
+def test_accumulating_over_more_steps_than_a_burst_has(monkeypatch):
+    class Trainer(Lab):
+        def update(self, loss):
+            (loss / 9).backward()
+            if self.state.iteration % 9 == 0:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+
+    monkeypatch.setattr("event_recorder.runtime.schedule.FIRST_STEPS", 1)
+    Trainer().fit(6, batches(25))
+
+
+@faulty(gradients.gradient_is_kept_after_update_by_hand)
+def test_an_update_under_no_grad_in_every_step():
+    class Trainer(Lab):
+        def update(self, loss):
+            loss.backward()
+            with torch.no_grad():
+                for parameter in self.net.parameters():
+                    parameter.sub_(parameter.grad, alpha=0.002)
+
+    lab = Trainer()
+    del lab.optimizer
+    lab.fit(2)
+
+
+@faulty(gradients.optimizer_never_steps, subject="Adam")
+def test_the_second_optimizer_is_forgotten():
+    net = Net()
+    lab = Lab(net, torch.optim.SGD(net.head.parameters(), 0.05))
+    lab.second = torch.optim.Adam(net.body.parameters())
+    lab.fit(1)
+
+
+@faulty(gradients.optimizer_stops_stepping, says="took 3 steps")
+def test_the_step_is_indented_under_the_warm_up():
+    class Trainer(Lab):
+        def update(self, loss):
+            self.optimizer.zero_grad()
+            loss.backward()
+            if self.state.iteration <= 3:
+                self.optimizer.step()
+
+    Trainer().fit()

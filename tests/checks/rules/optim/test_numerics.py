@@ -1,9 +1,10 @@
 import torch
+from ignite.engine import Events
 from torch import nn
 
 from event_recorder.checks.rules.optim import numerics
-from tests.checks.cases import healthy, twins
-from tests.checks.lab import Batch, Lab, Net, batches
+from tests.checks.cases import faulty, twins
+from tests.checks.lab import Lab, Net
 from tests.support import needs_cpu_scaler
 
 
@@ -24,7 +25,7 @@ def scaled(scaler_for):
 
 
 @needs_cpu_scaler
-@twins(numerics.scale_is_not_lowered, subject="GradScaler", iteration=1)
+@twins(numerics.scaler_keeps_skipping, subject="GradScaler", iteration=1)
 def test_a_new_scaler_for_every_step(faulty):
     shared = torch.amp.GradScaler("cpu", 2.0**22)
     scaled(lambda lab: torch.amp.GradScaler("cpu", 2.0**22) if faulty else shared).fit()
@@ -36,36 +37,56 @@ def test_a_rate_that_a_handler_raises(faulty):
     lab.each_epoch(lambda: lab.optimizer.param_groups[0].update(lr=2.0 if faulty else 0.02)).fit()
 
 
-@twins(numerics.first_layer_gets_large_values, subject="batch", iteration=1)
-def test_readings_in_the_hundreds(faulty):
-    class Trainer(Lab):
-        def loss(self, batch):
-            return super().loss(batch if faulty else Batch(batch.x / 300, batch.y))
-
-    Trainer().fit(data=batches(scale=300))
-
-
-@healthy(numerics.first_layer_gets_large_values)
-def test_batch_norm_follows():
-    Lab(Net(nn.BatchNorm1d(8))).fit(data=batches(scale=300))
-
-
-@twins(numerics.gradient_norm_is_huge, iteration=1)
-def test_a_loss_in_absurd_units(faulty):
-    """Adam takes any scale in its stride, until the squares of the gradients overflow."""
-
-    class Trainer(Lab):
-        def loss(self, batch):
-            return super().loss(batch) * (1e22 if faulty else 1e10)
-
-    net = Net()
-    Trainer(net, torch.optim.Adam(net.parameters(), 0.02)).fit()
-
-
 @needs_cpu_scaler
-@twins(numerics.no_scale_is_low_enough, subject="GradScaler", also=["non-finite"])
+@twins(numerics.scaler_keeps_skipping, subject="GradScaler", also=["non-finite"])
 def test_gradients_that_overflow_at_any_scale(faulty):
     scaler = torch.amp.GradScaler("cpu", 16.0)
     lab = scaled(lambda lab: scaler)
     lab.net.head.weight.register_hook(lambda gradient: gradient * (torch.inf if faulty else 1))
     lab.fit()
+
+
+@needs_cpu_scaler
+@twins(numerics.gradients_are_clipped_while_scaled, subject="GradScaler")
+def test_clipping_before_unscaling(faulty):
+    class Trainer(Lab):
+        def update(self, loss):
+            self.optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            if not faulty:
+                scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.net.parameters(), 0.5)
+            scaler.step(self.optimizer)  # fault
+            scaler.update()
+
+    scaler = torch.amp.GradScaler("cpu")
+    Trainer().fit()
+
+
+@faulty(numerics.gradient_norm_keeps_growing)
+def test_a_loss_that_is_summed():
+    class Trainer(Lab):
+        def loss(self, batch):
+            return (self.net(batch.x) - batch.y).square().sum()
+
+    Trainer(nn.Linear(4, 1), lr=0.1).fit(1)
+
+
+@needs_cpu_scaler
+@faulty(numerics.gradients_are_clipped_while_scaled)
+def test_a_handler_clips_and_a_later_one_unscales():
+    class Trainer(Lab):
+        def update(self, loss):
+            scaler.scale(loss).backward()
+
+    def step():
+        scaler.unscale_(lab.optimizer)
+        scaler.step(lab.optimizer)
+        scaler.update()
+        lab.net.zero_grad()
+
+    scaler = torch.amp.GradScaler("cpu", 1024.0)
+    lab = Trainer()
+    lab.add_event_handler(Events.ITERATION_COMPLETED, lambda: nn.utils.clip_grad_norm_(lab.net.parameters(), 0.1))
+    lab.add_event_handler(Events.ITERATION_COMPLETED, step)
+    lab.fit(1)

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from event_recorder.checks.rules.process import memory
-from tests.checks.cases import faulty, healthy, twins
+from tests.checks.cases import healthy, twins
 from tests.support import TRAINING
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="host memory is not recorded")
@@ -20,24 +20,24 @@ trainer.add_event_handler(Events.{event}, lambda: kept.append(numpy.ones({megaby
 """
 
 
-@twins(memory.memory_grows_with_each_epoch, subject="host memory", says="MB an epoch")
+@twins(memory.memory_keeps_growing, subject="host memory")
 def test_a_list_that_grows_and_a_queue_that_fills(faulty, script):
     script(keeping("EPOCH_COMPLETED", 20, None if faulty else 3) + "trainer.run(loader, 6)")
 
 
-@twins(memory.memory_grows_with_each_step, subject="host memory", severity="warning")
+@twins(memory.memory_keeps_growing, subject="host memory", severity="warning")
 def test_a_stream_whose_batches_are_kept(faulty, script):
     script(
         keeping("ITERATION_COMPLETED", 1, None if faulty else 50) + "trainer.run(iter(loader * 10), epoch_length=100)"
     )
 
 
-@faulty(memory.memory_grows_with_each_step, severity="note", says="cache")
+@healthy(memory.memory_keeps_growing)
 def test_growth_in_the_first_pass_may_be_a_cache(script):
     script(keeping("ITERATION_COMPLETED", 1, None) + "trainer.run(loader * 10)")
 
 
-@healthy(memory.memory_grows_with_each_epoch)
+@healthy(memory.memory_keeps_growing)
 def test_outputs_that_are_gathered_for_an_epoch(script):
     gather = keeping("ITERATION_COMPLETED", 5, None)
     script(gather + "trainer.add_event_handler(Events.EPOCH_STARTED, lambda: kept.clear())\ntrainer.run(loader, 5)")

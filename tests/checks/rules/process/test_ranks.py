@@ -41,7 +41,7 @@ def test_data_that_is_not_sharded(job):
     job(JOB + "trainer.run(data[0], 1)")
 
 
-@faulty(ranks.collective_fails_on_one_rank, subject="report", effects=["run-failed"])
+@faulty(ranks.handler_has_a_lone_collective, subject="report", effects=["run-failed"])
 def test_a_reduction_on_rank_zero_alone(job):
     source = """
 def report():
@@ -53,7 +53,7 @@ trainer.run(data[rank], 1)
     job(JOB + source, statuses=None)
 
 
-@faulty(ranks.collective_hangs_on_one_rank, subject="report", effects=["run-failed"])
+@faulty(ranks.handler_has_a_lone_collective, subject="report", effects=["run-failed"])
 def test_a_rank_that_is_killed_while_it_waits(job):
     source = """
 import signal
@@ -95,8 +95,8 @@ def test_a_rank_that_never_reaches_its_engine(job):
 
 @healthy(
     ranks.ranks_get_the_same_batches,
-    ranks.collective_fails_on_one_rank,
-    ranks.collective_hangs_on_one_rank,
+    ranks.handler_has_a_lone_collective,
+    ranks.rank_is_held_up_before_its_engine,
     failures.collective_ends_the_run,
     failures.rank_is_missing,
 )
@@ -108,3 +108,28 @@ if rank == 0:
 trainer.run(data[rank], 2)
 """
     job(JOB + source)
+
+
+@faulty(ranks.rank_is_held_up_before_its_engine, subject="rank 1", effects=["run-failed"])
+def test_one_rank_waits_for_something_of_its_own_before_the_run(job):
+    source = """
+import datetime
+impatient = dist.new_group(timeout=datetime.timedelta(seconds=0.3))
+if rank == 1:
+    dist.barrier()
+trainer.add_event_handler(Events.STARTED, lambda: dist.barrier(impatient))
+trainer.run(data[rank], 1)
+"""
+    job(JOB + source, statuses=None)
+
+
+@faulty(ranks.weights_differ_between_ranks, severity="note")
+def test_tasks_that_form_no_group(job):
+    job("""
+        import os, torch
+        from ignite.engine import create_supervised_trainer
+        torch.manual_seed(int(os.environ["RANK"]))
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        create_supervised_trainer(model, optimizer, torch.nn.MSELoss()).run([(x, x[:, :1]) for x in torch.randn(4, 8, 2)])
+    """)
