@@ -3,6 +3,7 @@
 With the argument `pages`, only the first.
 """
 
+import io
 import os
 import shutil
 import subprocess
@@ -14,9 +15,14 @@ from pathlib import Path
 import nbclient
 import nbformat
 from playwright.sync_api import sync_playwright
+from rich.console import Console
+from rich.terminal_theme import MONOKAI
 
-from event_recorder.checks import KINDS, builtin_rules
+from event_recorder import load
+from event_recorder.checks import KINDS, builtin_rules, run_checks
 from event_recorder.checks.explain import describe
+from event_recorder.cli.watch import as_table
+from event_recorder.reports.status import Status, finding_lines
 from event_recorder.schema import COMMON, TABLES, Column, channel_names
 
 DOCS = Path(__file__).absolute().parent
@@ -63,6 +69,28 @@ def draw(folder: Path) -> None:
         page.screenshot(path=DOCS / "images" / "report.png")
 
 
+def draw_watch(folder: Path) -> None:
+    """The screen of `watch` while the spike example is held in its fifth epoch."""
+    source = (DOCS.parent / "analysis" / "examples" / "spike.py").read_text()
+    hold = "trainer.add_event_handler(Events.ITERATION_STARTED(once=270), lambda: (print('held', flush=True), input()))"
+    (folder / "train.py").write_text(source.replace("trainer.run(", f"{hold}\ntrainer.run("))
+    variables = os.environ | {"IGNITE_DEV_DEBUG": "1", "IGNITE_DEV_DEBUG_RUN": "digits"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "train.py"], cwd=folder, env=variables, **pipes) as training:
+        next(line for line in training.stdout if line == "held\n")
+        reader = load(folder / "ignite_debug" / "digits").reader
+        lines = [*Status(reader).look(), *finding_lines(run_checks(reader))]
+        training.communicate("\n")
+    console = Console(record=True, width=104, file=io.StringIO(), force_terminal=True)
+    console.print(as_table([line._replace(text=line.text.replace(f"{folder}/", "")) for line in lines], console))
+    style = "margin: 0; padding: 16px; font: 15px/1.35 'DejaVu Sans Mono', monospace; width: max-content"
+    page = f'<pre style="{style}; background: {{background}}; color: {{foreground}}">{{code}}</pre>'
+    with sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        tab.set_content(console.export_html(theme=MONOKAI, code_format=page, inline_styles=True))
+        tab.locator("pre").screenshot(path=DOCS / "images" / "watch.png")
+
+
 def run_notebooks(folder: Path) -> None:
     for path in DOCS.parent.glob("analysis/*.ipynb"):
         nbformat.write(nbclient.execute(nbformat.read(path, 4), cwd=str(folder), record_timing=False), path)
@@ -75,4 +103,5 @@ if __name__ == "__main__":
         sys.exit()
     with tempfile.TemporaryDirectory() as temporary:
         draw(Path(temporary))
+        draw_watch(Path(temporary))
         run_notebooks(Path(temporary))

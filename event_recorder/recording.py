@@ -18,9 +18,10 @@ from event_recorder.errors import RecordingError, RecordingWarning, SettingError
 from event_recorder.reports import overview
 from event_recorder.reports.display import Page, PlainText
 from event_recorder.reports.html import render_report
+from event_recorder.reports.markdown import render_markdown
 from event_recorder.reports.trace import chosen_handlers, trace
 from event_recorder.schema import STORED, TABLES
-from event_recorder.settings import TagValue, environment
+from event_recorder.settings import TagValue, environment, parse_directory
 from event_recorder.storage.manifest import Manifest
 from event_recorder.storage.read.processes import Process
 from event_recorder.storage.read.query import Filters
@@ -123,18 +124,20 @@ class Recording:
         event: str | None = None,
         handler: str | None = None,
         iterations: str | int | None = None,
+        last: int | None = None,
         all: bool = False,
     ) -> PlainText:
         """The text of `event-recorder trace`, with its options."""
         only = chosen_handlers(engine, event, handler, iterations)
-        return PlainText("\n".join(trace(self.reader, fold=not all, only=only)))
+        return PlainText("\n".join(trace(self.reader, fold=not all, only=only, last=last)))
 
-    def report(self, path: AnyPath | None = None) -> Page:
-        """The page of `event-recorder report`, also written to `path` if one is given."""
-        page = Page(render_report(self.reader))
+    def report(self, path: AnyPath | None = None) -> Page | PlainText:
+        """The page of `event-recorder report`, also written to `path` if one is given. A `.md` file gets Markdown."""
+        is_markdown = path is not None and Path(path).suffix.lower() in (".md", ".markdown")
+        report = PlainText(render_markdown(self.reader)) if is_markdown else Page(render_report(self.reader))
         if path is not None:
-            page.save(path)
-        return page
+            parse_directory(path).write_text(str(report), "utf-8")
+        return report
 
     # Assertions
 

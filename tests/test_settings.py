@@ -24,7 +24,7 @@ def test_levels(level, names):
 def test_values_as_people_type_them():
     typed = {"": " Yes ", "_MAX_SIZE": "1.5 gb", "_PRINT": "Trace, PROGRESS:20", "_SAVE": " 1, 50 - 52", "_EVERY": " 5"}
     settings = from_variables({f"IGNITE_DEV_DEBUG{name}": value for name, value in typed.items()})
-    assert (settings.enabled, settings.max_size, settings.every, str(settings.save)) == (
+    assert (settings.enabled, settings.max_size, settings.every.number, str(settings.save)) == (
         True,
         1_500_000_000,
         5,

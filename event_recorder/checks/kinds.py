@@ -24,7 +24,7 @@ _GRADIENTS = Channel.OPTIM | Channel.GRADS
 
 #: What follows when the weights do not change, when they change too much, and when they go towards the wrong thing.
 _UNTRAINED = "not-learning weights-not-moving evaluated-model-not-trained early-stopping-misfire"
-_UNSTABLE = "not-learning learning-rate-too-high exploding-gradients non-finite dead-relu amp-steps-skipped"
+_UNSTABLE = "not-learning learning-rate-too-high exploding-gradients non-finite dead-relu amp-steps-skipped spike"
 _MISTRAINED = "not-learning weights-not-moving learning-rate-too-high dead-relu early-stopping-misfire evaluation-stuck"
 #: What follows when an evaluation gives the wrong numbers.
 _MISJUDGED = "early-stopping-misfire wrong-checkpoint-kept evaluation-stuck"
@@ -136,7 +136,7 @@ KINDS = {
         "Record again with IGNITE_DEV_DEBUG_INSPECT set to its iteration, which names the operation and its line.",
         needs=Channel.DATA | Channel.OUTPUT | Channel.GRADS,
         explains="amp-steps-skipped dead-relu early-stopping-misfire rank-divergence handler-never-fires not-learning "
-        "weights-not-moving evaluation-stuck run-failed",
+        "weights-not-moving evaluation-stuck run-failed spike",
     ),
     "parameter-not-in-optimizer": Kind(
         "Build the optimizer after the model is complete and give it these parameters, or freeze them with "
@@ -169,9 +169,11 @@ KINDS = {
     "missing-optimizer-step": Kind(
         "Call step() on this optimizer after backward, and check the condition that guards it.",
         needs=Channel.OPTIM,
-        explains=f"{_UNTRAINED} scheduler-no-effect scheduler-wrong-cadence",
+        explains=f"{_UNTRAINED} gradients-discarded scheduler-no-effect scheduler-wrong-cadence",
     ),
-    "spike": Kind("Look at the samples of that batch.", needs=Channel.OPTIM),
+    "spike": Kind(
+        "Look at the samples of that batch.", needs=Channel.OPTIM, explains="not-learning dead-relu", given="incidents"
+    ),
     "exploding-gradients": Kind(
         "Lower the learning rate, average the loss rather than summing it, or clip the gradients.",
         needs=Channel.GRADS,
@@ -199,7 +201,7 @@ KINDS = {
     "learning-rate-too-high": Kind(
         "Divide the learning rate by ten until the loss falls, or look for one with FastaiLRFinder.",
         needs=_TRAINING | Channel.GRADS,
-        explains="not-learning dead-relu early-stopping-misfire",
+        explains="not-learning dead-relu early-stopping-misfire spike",
     ),
     "weights-not-moving": Kind(
         "Raise the learning rate. If it is as you meant it, check the scheduler, the clipping and the loss.",

@@ -54,7 +54,7 @@ def scored_twice(run: Evidence, calls: list[Row]) -> list[tuple[Row, Row]]:
         is_in_training = evaluation is not None and evaluation.outermost.engine_id in run.trainers
         is_same_model = not trained_between(run, first, second) and weights_at(first) == weights_at(second)
         if is_in_training and is_same_model and first.score != second.score:
-            found.setdefault(second.root_iteration, (first, second))
+            found[second.root_iteration] = first, second
     return list(found.values())
 
 

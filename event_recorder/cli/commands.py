@@ -1,5 +1,6 @@
 """What each command calls and prints."""
 
+import io
 import sys
 import time
 from argparse import Namespace
@@ -13,21 +14,24 @@ from event_recorder.cli.output import print_json, print_lines, with_progress
 from event_recorder.cli.parser import RUNS_CHECKED_BY_LIST
 from event_recorder.cli.replay import replay
 from event_recorder.cli.verdict import Gate
+from event_recorder.cli.watch import watch
 from event_recorder.compare.sweep import Entry, entry_of
 from event_recorder.errors import RecorderError, RecordingError, SettingError
 from event_recorder.recording import Recording, load
 from event_recorder.reports import overview, runs
 from event_recorder.reports.dot import graph_of
-from event_recorder.reports.html import render_report
 from event_recorder.reports.perfetto import write_chrome_trace
 from event_recorder.reports.trace import chosen_handlers, trace
 from event_recorder.selection import Ranges
 from event_recorder.settings import environment, parse_directory
 from event_recorder.storage.folder import replacing
+from event_recorder.storage.read.tail import Tail
 from event_recorder.storage.reader import list_runs
 from event_recorder.storage.write.compact import compact
 from event_recorder.text import plural, printable
 from event_recorder.views import where as whereabouts
+from event_recorder.views.progress import progress
+from event_recorder.views.tables import Tables
 
 T = TypeVar("T")
 
@@ -36,7 +40,7 @@ _PATIENCE_S = 1.0
 _MOST_STEPS_CHECKED_BY_LIST = 20_000
 
 
-def _open(args: Namespace, path: str | Path | None, *, progress: bool = True) -> Recording:
+def _open(args: Namespace, path: str | Path | None, *, with_bar: bool = True) -> Recording:
     attempt = getattr(args, "attempt", None)
     recording = load(path, attempt="latest" if attempt is None else attempt)
     began = time.monotonic()
@@ -44,7 +48,7 @@ def _open(args: Namespace, path: str | Path | None, *, progress: bool = True) ->
     def bar(parts: Sequence[T], table: str) -> Iterable[T]:
         return with_progress(parts, table, "part", delay=max(0.05, _PATIENCE_S - (time.monotonic() - began)))
 
-    if progress and sys.stderr.isatty():
+    if with_bar and sys.stderr.isatty():
         recording.reader.progress = bar
     return recording
 
@@ -58,8 +62,10 @@ def _print(args: Namespace, value: object, lines: Iterable[str]) -> None:
 
 def _output(args: Namespace) -> Path:
     path = parse_directory(args.output)
-    if path.is_dir() or not path.parent.is_dir():
-        raise SettingError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}")
+    if path.is_dir():
+        raise SettingError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise SettingError(f"cannot write {path}: its folder does not exist")
     return path
 
 
@@ -109,13 +115,27 @@ def run_check(args: Namespace) -> int:
 
 def run_trace(args: Namespace) -> None:
     only = chosen_handlers(args.engine, args.event, args.handler, args.iterations)
-    lines = trace(_open(args, args.path, progress=False).reader, fold=not args.all, only=only)
+    if args.follow and args.json:
+        raise SettingError("--json gives one list, so it cannot go with --follow")
+    reader = _open(args, args.path, with_bar=False).reader
+    lines = trace(reader, fold=not args.all, only=only, last=args.last, follow=args.follow)
+    if args.follow and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
     _print(args, list(lines) if args.json else None, lines)
 
 
+def run_watch(args: Namespace) -> None:
+    watch(_open(args, args.path, with_bar=False).reader)
+
+
 def run_where(args: Namespace) -> None:
-    ranks = whereabouts.where(_open(args, args.path).reader)
-    _print(args, [asdict(rank) for rank in ranks], map(printable, whereabouts.describe(ranks)))
+    reader = _open(args, args.path, with_bar=False).reader
+    ranks = whereabouts.where(reader)
+    lines = list(whereabouts.describe(ranks))
+    if living := next((rank.process for rank in ranks if rank.state == "alive"), None):
+        latest = Tail().look(reader.pinned(lambda manifest: manifest.process == living))
+        lines.append(f"Progress: {progress(Tables(latest)) or 'no run has begun'}")
+    _print(args, [asdict(rank) for rank in ranks], map(printable, lines))
 
 
 def run_replay(args: Namespace) -> int:
@@ -146,13 +166,13 @@ def run_graph(args: Namespace) -> None:
 
 
 def run_report(args: Namespace) -> None:
-    recording, path = _open(args, args.path), _output(args)
-    path.write_text(render_report(recording.reader), "utf-8")
+    _open(args, args.path).report(path := _output(args))
     _wrote(args, path)
 
 
 def run_export(args: Namespace) -> None:
-    recording, path = _open(args, args.path), _output(args)
+    recording = _open(args, args.path)
+    path = _output(args)
     iterations = Ranges.parse(args.iterations) if args.iterations else None
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         write_chrome_trace(recording.reader, file, iterations)

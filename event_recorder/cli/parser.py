@@ -77,7 +77,8 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument(
                 "path", nargs="?", help="a run folder or a folder of runs (default: the newest run in ./ignite_debug)"
             )
-        sub.add_argument("--json", action="store_true", help="print JSON")
+        if name != "watch":
+            sub.add_argument("--json", action="store_true", help="print JSON")
         if name not in ("list", "compact"):
             sub.add_argument(
                 "--attempt", type=int, metavar="N", help="of a run whose name was reused (default: the latest)"
@@ -109,6 +110,10 @@ def build_parser() -> argparse.ArgumentParser:
     trace.add_argument("--handler", metavar="SELECTION", help="only these: [engine:]name-or-glob[@EVENT][#ranges];...")
     trace.add_argument("--iterations", metavar="RANGES", help="only these iterations of the outermost engine")
     trace.add_argument("--all", "--no-fold", action="store_true", help="do not fold iterations that repeat")
+    trace.add_argument("--last", type=int, metavar="N", help="only the last N iterations of the outermost engine")
+    trace.add_argument("-f", "--follow", action="store_true", help="go on printing rows until the run ends")
+
+    command("watch", "follow a live run: progress, curves, incidents, findings and stalls", "ignite_debug")
 
     command("where", "say where each rank is, or was when it died", "ignite_debug")
 
@@ -138,8 +143,10 @@ def build_parser() -> argparse.ArgumentParser:
         "-o", "--output", metavar="FILE", help="a .dot, .svg, .png or .pdf file (default: dot on stdout)"
     )
 
-    report = command("report", "write one self-contained page about a run", "-o report.html")
-    report.add_argument("-o", "--output", metavar="FILE", default="report.html", help="(default: %(default)s)")
+    report = command("report", "write one file about a run, to hand to a colleague or an assistant", "-o run.md")
+    report.add_argument(
+        "-o", "--output", metavar="FILE", default="report.html", help="a page, or a .md file (default: %(default)s)"
+    )
 
     export = command("export", "write a timeline that Perfetto opens", "-o trace.json --iterations 100-120")
     export.add_argument("-o", "--output", metavar="FILE", default="trace.json", help="(default: %(default)s)")

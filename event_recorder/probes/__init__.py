@@ -4,6 +4,7 @@ from functools import partial
 from importlib import import_module
 
 from event_recorder.introspect.torch.compiler import is_compiling, never_compile
+from event_recorder.probes import emit
 from event_recorder.runtime.patching import Patches
 
 #: Each has an `install(patches)`. Before a step, probes are called in this order, and after it in reverse.
@@ -42,5 +43,6 @@ _MODULES = (
 
 def install(patches: Patches) -> None:
     patches.when_imported("torch._dynamo", partial(never_compile, is_compiling.__code__))
+    emit.has_used_device = False
     for name in _MODULES:
         import_module(f"{__name__}.{name}").install(patches)

@@ -62,6 +62,11 @@ def graph_of(recording: Reader) -> WorkflowGraph:
     return WorkflowGraph(workflow.engines, workflow.nodes)
 
 
+def event_order(event: str) -> int:
+    """Where an event stands among those of a run."""
+    return _ORDER.index(event if event in _ORDER else _CUSTOM)
+
+
 class _Drawing:
     """A column for each engine, with edges for runs, stops and state between them."""
 
@@ -89,9 +94,7 @@ class _Drawing:
         own = [node for node in self._workflow.nodes if node.engine == engine]
         events = dict.fromkeys([*(node.event for node in own), *_ALWAYS_SHOWN])
         column = []
-        for number, event in enumerate(
-            sorted(events, key=lambda name: _ORDER.index(name if name in _ORDER else _CUSTOM))
-        ):
+        for number, event in enumerate(sorted(events, key=event_order)):
             if event != STEP:
                 column.append(f"e{engine}_{event if event in _ALWAYS_SHOWN else number}")
                 look = {"style": "filled", "fillcolor": "#39424e", "fontcolor": "white", "fontsize": "10"}

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from event_recorder.text import plural
 from event_recorder.trace.wording import number
 from event_recorder.views.metrics import direction, without_class
-from event_recorder.views.series import Series, loss_series, metric_series, output_series, rate_series
+from event_recorder.views.series import Series, loss_series, metric_series, norm_series, output_series, rate_series
 from event_recorder.views.tables import Tables
 
 Facts = dict[str, Any]
@@ -30,6 +31,16 @@ def learning(tables: Tables) -> dict[str, list[Facts]]:
         "outputs": [_of_steps(series) for series in output_series(tables)],
         "metrics": [_of_metric(tables, series) for series in metric_series(tables)],
         "learning_rates": [{"optimizer": series.source.owner, **_facts(series)} for series in rate_series(tables)],
+    }
+
+
+def curves_by_title(tables: Tables) -> dict[str, list[Series]]:
+    norms = [replace(series, name="norm") for series in norm_series(tables)]
+    return {
+        "Loss": loss_series(tables),
+        "Metric": metric_series(tables),
+        "Rate": rate_series(tables),
+        "Gradient": norms,
     }
 
 

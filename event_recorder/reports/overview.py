@@ -3,7 +3,10 @@
 import math
 import re
 import shlex
+import textwrap
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
@@ -11,6 +14,7 @@ import pandas as pd
 
 from event_recorder.analysis.checkpoints import kept_checkpoints
 from event_recorder.checks import Findings, run_checks
+from event_recorder.checks.findings import NOT_CHECKED
 from event_recorder.reports.learning import learning, learning_rows
 from event_recorder.schema import MAIN_TABLES, TABLES
 from event_recorder.storage.reader import Reader
@@ -20,6 +24,7 @@ from event_recorder.views.devices import device_time
 from event_recorder.views.gradients import frozen_parameters, gradient_totals
 from event_recorder.views.incidents import Incident, incidents
 from event_recorder.views.outcome import errors, outcome
+from event_recorder.views.progress import Progress, progress
 from event_recorder.views.runs import blind_spots
 from event_recorder.views.tables import IN_ENGINE, RUN, Row, Tables, each_process, grouped, main_process
 from event_recorder.views.times import PARTS, epoch_times, handler_costs
@@ -42,8 +47,9 @@ _MOST_ERRORS = 3
 _MOST_INCIDENTS = 6
 _FATES = {"swallowed": "; a handler swallowed it", "caught": "; the program caught it"}
 #: A frame of this package in a traceback, with the source lines under it.
-_OWN_FRAME = re.compile(r'^  File ".*[/\\]event_recorder[/\\].*\n(?:    .*\n)*', re.MULTILINE)
-_NOT_CHECKED = "Not looked for in so long a run; use event-recorder check."
+_OWN_FRAME = re.compile(r'^  File "(?:.*[/\\]event_recorder[/\\]|<event_recorder ).*\n(?:    .*\n)*', re.MULTILINE)
+_TOO_LONG = "Not looked for in so long a run; use event-recorder check."
+_WRAPPER = textwrap.TextWrapper(110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 Summary = dict[str, Any]
 
 
@@ -114,7 +120,7 @@ def _errors(processes: list[Tables]) -> list[Summary]:
     return [{name: getattr(error, name) for name in columns} for error in chosen]
 
 
-def _incident(incident: Incident, tables: Tables) -> Summary:
+def incident_facts(incident: Incident, tables: Tables) -> Summary:
     return {
         **{name: getattr(incident.at, name) for name in ("engine", "epoch", "iteration", "value", "usual")},
         "rank": tables.manifest.global_rank if tables.manifest.world_size > 1 else None,
@@ -124,6 +130,10 @@ def _incident(incident: Incident, tables: Tables) -> Summary:
         "indices": incident.indices,
         "saved": incident.saved and str(incident.saved.path),
     }
+
+
+def seconds_by_part(tables: Tables) -> dict[str, float]:
+    return {part: float(epoch_times(tables, None)[part].sum()) for part in (*PARTS, "other_s", "wall_s")}
 
 
 def _warnings(reader: Reader) -> list[dict[str, Any]]:
@@ -139,19 +149,20 @@ def summarise(recording: Reader, *, always_check: bool = False) -> tuple[Summary
     main = main_process(processes)
     rows = {name: reader.row_count(name) for name in TABLES}
     findings = run_checks(reader) if always_check or sum(rows.values()) <= MOST_ROWS_CHECKED else None
-    seconds = epoch_times(main, None)[[*PARTS, "other_s", "wall_s"]].sum()
     device = device_time(main)
+    under_way = progress(main) if main.process.state == "alive" else None
     summary = {
         **headline(reader),
         "outcome": outcome(processes),
+        "progress": under_way and asdict(under_way),
         **learning(main),
         "channels": sorted(reader.channels),
         "rows": rows,
         "engines": _engines(main),
         "unfinished": list(lines_of([rank for rank in where(reader) if rank.state != "ended" or rank.inside])),
         "errors": _errors(processes),
-        "incidents": [_incident(one, tables) for tables in processes for one in incidents(tables)],
-        "time": {name: float(total) for name, total in seconds.items()},
+        "incidents": [incident_facts(one, tables) for tables in processes for one in incidents(tables)],
+        "time": seconds_by_part(main),
         "device": device and vars(device),
         "handlers": [vars(cost) for cost in handler_costs(main).values() if cost.calls][:5],
         "gradients": _gradients(main),
@@ -179,38 +190,58 @@ def brief(recording: Reader) -> Iterator[str]:
 
 def describe(summary: Summary, findings: Findings | None) -> Iterator[str]:
     """The text of `show`."""
-    attempt = f", attempt {summary['attempt']}" if summary["attempt"] else ""
+    yield from fact_lines(summary)
+    yield from titled(sections(summary, findings))
+
+
+def titled(parts: dict[str, list[str]]) -> Iterator[str]:
+    """The sections that have something to say, each indented under its title."""
+    for title, lines in parts.items():
+        if any(line.strip() for line in lines):
+            yield from ("", title)
+            yield from (printable(f"  {line}".rstrip()) for line in lines)
+
+
+def fact_lines(summary: Summary) -> list[str]:
+    started = f"{summary['started']}, {plural(summary['processes'], 'process')}"
+    if summary["attempt"]:
+        started += f", attempt {summary['attempt']}"
     facts = [
         ["Run", summary["path"]],
         ["Command", command_text(summary["command"])],
-        ["Started", f"{summary['started']}, {plural(summary['processes'], 'process')}{attempt}"],
+        ["Started", started],
         ["Outcome", summary["outcome"]],
+        *(["Progress", str(Progress(**facts))] for facts in [summary["progress"]] if facts),
         *(["Where", line] for line in summary["unfinished"]),
         *(["Error", error_text(error)] for error in summary["errors"]),
         *(["Altered", f"this run was altered: {text}"] for text in summary["altered"]),
-        *(["Missing", gap] for gap in summary["gaps"]),
     ]
-    yield from aligned(facts)
-    sections = {
-        "Traceback": [printable(line) for line in traceback_lines(summary["errors"])],
+    return aligned(facts)
+
+
+def sections(summary: Summary, findings: Findings | None) -> dict[str, list[str]]:
+    """The lines of `show` by their titles, which the Markdown report has too."""
+    verdict = _TOO_LONG
+    unseen = [*summary["gaps"], *(f"{spot['what']}: {spot['reason']}" for spot in summary["blind_spots"])]
+    if findings is not None:  # the checks know of all that and more
+        seen = copy(findings)
+        seen[:] = [finding for finding in findings if finding.kind != NOT_CHECKED]
+        verdict = repr(seen)
+        unseen = [f"{note.subject}: {note.message} {note.hint}" for note in findings if note.kind == NOT_CHECKED]
+    return {
+        "Traceback": traceback_lines(summary["errors"]),
         "Incidents": _incident_lines(summary["incidents"]),
         "Learning": aligned(learning_rows(summary)),
         "Checkpoints kept": _checkpoint_lines(summary["checkpoints"]),
         "Engines": _engine_lines(summary["engines"]),
-        f"Time ({duration(summary['time']['wall_s'])})": _time_lines(summary["time"]),
+        f"Time ({duration(summary['time']['wall_s'])})": aligned(time_rows(summary["time"]), right=(1, 2)),
         "On the GPU": device_lines(summary["device"]),
         "Slowest handlers": _handler_lines(summary["handlers"]),
-        "Gradients": [printable(line) for line in gradient_lines(summary["gradients"])],
+        "Gradients": list(gradient_lines(summary["gradients"])),
         "Python warnings": list(_warning_lines(summary["warnings"])),
-        "Not recorded": aligned(
-            [[spot["engine"] or "", spot["what"], spot["reason"]] for spot in summary["blind_spots"]]
-        ),
-        "Findings": [_NOT_CHECKED] if findings is None else repr(findings).split("\n"),
+        "Not seen": [line for text in dict.fromkeys(unseen) for line in _WRAPPER.wrap(text)],
+        "Findings": verdict.split("\n"),
     }
-    for title, lines in sections.items():
-        if lines:
-            yield from ("", title)
-            yield from (f"  {line}".rstrip() for line in lines)
 
 
 def _incident_lines(found: list[Summary]) -> list[str]:
@@ -236,7 +267,7 @@ def _checkpoint_lines(checkpoints: list[dict[str, Any]]) -> list[str]:
     )
     for folder in dict.fromkeys(row["folder"] for row in shown):
         table = aligned([checkpoint_cells(row) for row in shown if row["folder"] == folder])
-        lines += [printable(f"in {folder}"), *(f"  {line}" for line in table)] if folder else table
+        lines += [f"in {folder}", *(f"  {line}" for line in table)] if folder else table
     return lines
 
 
@@ -250,11 +281,10 @@ def command_text(command: str) -> str:
     return "a notebook" if "ipykernel_launcher" in command else command
 
 
-def _time_lines(seconds: dict[str, float]) -> list[str]:
+def time_rows(seconds: dict[str, float]) -> list[list[str]]:
     wall = seconds["wall_s"]
     parts = [*PARTS, "other_s"] if wall else []
-    rows = [[part.removesuffix("_s"), duration(seconds[part]), f"{seconds[part] / wall:.0%}"] for part in parts]
-    return aligned(rows, right=(1, 2))
+    return [[part.removesuffix("_s"), duration(seconds[part]), f"{seconds[part] / wall:.0%}"] for part in parts]
 
 
 def device_lines(device: Summary | None) -> list[str]:
@@ -278,8 +308,8 @@ def _handler_lines(handlers: list[dict[str, Any]]) -> list[str]:
 
 def _warning_lines(warnings: list[dict[str, Any]]) -> Iterator[str]:
     for warning in warnings[:_MOST_WARNINGS]:
-        yield printable(f"{warning['category']}  ({warning_place(warning)})")
-        yield printable("  " + shorten(" ".join(warning["message"].split()), 300))
+        yield f"{warning['category']}  ({warning_place(warning)})"
+        yield "  " + shorten(" ".join(warning["message"].split()), 300)
     if left_out := len(warnings[_MOST_WARNINGS:]):
         yield f"and {left_out} more, which --json and the report list"
 

@@ -3,6 +3,8 @@
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from copy import copy
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -85,6 +87,8 @@ class Reader:
         #: The reader of all processes, where this one has only some.
         self._whole: Reader | None = None
         self._damage: dict[str, None] = {}
+        #: Gives the pieces to read of a table, where those are not all.
+        self._choose: Callable[[str], list[Piece]] | None = None
 
     def pinned(self, keep: Callable[[Manifest], bool] = lambda _: True) -> "Reader":
         """A reader of some or all processes as they are now, so that several reads of a live run agree."""
@@ -93,10 +97,27 @@ class Reader:
         return self._pinned_to(processes, snapshot)
 
     def _pinned_to(self, processes: list[Process], snapshot: Snapshot) -> "Reader":
-        reader = Reader(self.folder.path, self.attempt)
-        reader.progress, reader._damage = self.progress, self._damage
-        reader._pinned, reader._whole = (processes, snapshot), self._whole or self
+        reader = copy(self)
+        reader._pinned = (processes, snapshot)
+        reader._whole = self._whole or self
         return reader
+
+    def newest_first(self, name: str) -> Iterator[Piece]:
+        """A table's pieces, for a pinned reader of one process."""
+        (process,), snapshot = self._now()
+        return snapshot.newest_first(name, process)
+
+    def limited_to(self, choose: Callable[[str], Iterable[Piece]]) -> "Reader":
+        """A copy of such a reader that sees only the pieces of each table that `choose` gives, newest first."""
+        reader = copy(self)
+        reader._choose = cache(lambda name: list(choose(name))[::-1])
+        return reader
+
+    def _pieces(self, name: str) -> tuple[list[Piece], Snapshot]:
+        processes, snapshot = self._now()
+        if self._choose is not None:
+            return self._choose(name), snapshot
+        return [piece for process in processes for piece in snapshot.pieces(name, process)], snapshot
 
     def _now(self, keep: Callable[[Manifest], bool] = lambda _: True) -> tuple[list[Process], Snapshot]:
         processes = [process for process in self.processes() if keep(process.manifest)]
@@ -175,34 +196,21 @@ class Reader:
 
     def row_count(self, name: str) -> int:
         """From the parts' footers, without reading any rows."""
-        processes, snapshot = self._now()
-        return sum(piece.num_rows for process in processes for piece in snapshot.pieces(name, process))
+        pieces, _ = self._pieces(name)
+        return sum(piece.num_rows for piece in pieces)
 
     def chunks(
-        self,
-        name: str,
-        columns: Sequence[str] | None = None,
-        filters: Filters = None,
-        *,
-        last_only: bool = False,
-        coded: Collection[str] = (),
-        then: Callable[[pa.Table], Any] = lambda part: part,
-    ) -> Iterator[Any]:
-        """A table, one piece at a time. A call that outlasted its journal comes with the piece in which it ended.
-
-        `then` is applied to each piece's rows, on the thread that read them.
-        """
+        self, name: str, columns: Sequence[str] | None = None, filters: Filters = None, coded: Collection[str] = ()
+    ) -> Iterator[pa.Table]:
+        """A table, one piece at a time. A call that outlasted its journal comes with the piece in which it ended."""
         query = Query(name, columns, filters, coded)
-        processes, snapshot = self._now()
-        by_process = [snapshot.pieces(name, process) for process in processes]
-        pieces = [piece for own in by_process for piece in (own[-1:] if last_only else own)]
+        pieces, snapshot = self._pieces(name)
 
         def read(piece: Piece) -> tuple[Piece, Any]:
             try:
-                rows = query(piece)
+                return piece, query(piece)
             except DAMAGE as error:
                 return piece, error
-            return piece, then(rows)
 
         mapped = in_parallel if len(pieces) > 1 else map
         for piece, result in mapped(read, self.progress(pieces, name)):
@@ -213,14 +221,15 @@ class Reader:
 
     def in_order(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> Iterator[pa.Table]:
         """As `chunks`, in order of `seq`, for a pinned reader of one process. `columns` must include `seq`."""
-        bounds, highest = [], -1
+        bounds = []
+        highest = -1
         #: Calls that ended in a later piece than the one in which they began.
         late: list[int] = []
         for chunk in self.chunks(name, ["seq"], filters):
             seq = chunk["seq"].to_numpy()
             late += seq[seq < highest].tolist()
-            before, highest = highest, max(highest, seq.max(initial=-1))
-            bounds.append((before, highest))
+            bounds.append((highest, seq.max(initial=highest)))
+            highest = seq.max(initial=highest)
         carried = self.arrow(name, columns, [("seq", "in", late)]) if late else None
         for chunk, (low, high) in zip(self.chunks(name, columns, filters), bounds, strict=False):
             both = chunk if carried is None else pa.concat_tables([chunk, carried])

@@ -20,16 +20,16 @@ _DULL_KEYS = ENGINE_KEYS | {"param_history"}
 _MOST_REMEMBERED = 4096
 
 
-def _remember(known: dict[K, V], key: K, value: V) -> V:
-    """As `setdefault`, in bounded space."""
-    if len(known) > _MOST_REMEMBERED:
+def remember(known: dict[K, V], key: K, value: V, most: int = _MOST_REMEMBERED) -> None:
+    """Set a key, and forget the oldest once there are too many."""
+    known[key] = value
+    if len(known) > most:
         del known[next(iter(known))]
-    return known.setdefault(key, value)
 
 
 class Context:
     def __init__(self, *, fold: bool, inspected: Ranges | None, incidents: Collection[Step]) -> None:
-        self._fold = fold
+        self.abridges = fold
         self._inspected = inspected
         self._incidents = incidents
         self._told: dict[Hashable, None] = {}
@@ -40,15 +40,12 @@ class Context:
     def learn(self, table: str, rows: Rows) -> None:
         for row in rows:
             if table == "accesses" and row["access"] == "read" and row["key"] not in _DULL_KEYS:
-                _remember(self._reads, row["handler_id"], {})[f"{row['target_engine']}.{row['key']}"] = None
+                read = {f"{row['target_engine']}.{row['key']}": None}
+                remember(self._reads, row["handler_id"], self._reads.get(row["handler_id"], {}) | read)
             elif table == "parameters" and row.get("model"):
-                _remember(self._models, row["model"], None)
-                if row.get("optimizer_id") is not None:
-                    _remember(self._optimized, row["optimizer_id"], {})[row["model"]] = None
-
-    @property
-    def abridges(self) -> bool:
-        return self._fold
+                remember(self._models, row["model"], None)
+                if (optimizer := row.get("optimizer_id")) is not None:
+                    remember(self._optimized, optimizer, self._optimized.get(optimizer, {}) | {row["model"]: None})
 
     def is_incident(self, row: Row) -> bool:
         return (row["engine_id"], row["engine_run"], row["iteration"]) in self._incidents
@@ -57,13 +54,13 @@ class Context:
         """Whether the row's engine has shown nothing with this look before."""
         key = row["engine_id"], hash(look)
         is_new = key not in self._told
-        _remember(self._told, key, None)
+        remember(self._told, key, None)
         return is_new
 
     def is_news(self, row: Row, look: Hashable) -> bool:
         """Whether to show what an inspected step holds: a folded trace does so once, or where it was asked for."""
         was_asked_for = self._inspected is not None and row["root_iteration"] in self._inspected
-        return self.is_first(row, look) or was_asked_for or not self._fold
+        return self.is_first(row, look) or was_asked_for or not self.abridges
 
     def reads(self, row: Row) -> list[str]:
         """A handler's inferred reads. Beside a key of the metrics, the metrics as a whole go without saying."""
@@ -81,6 +78,6 @@ class Context:
         """A label for each row's parameter: with its model, if there are several."""
         for row in rows:
             if row.get("model"):
-                _remember(self._models, row["model"], None)
+                remember(self._models, row["model"], None)
         names = [(row.get("model"), row["parameter"]) for row in rows]
         return parameter_labels(names, with_model=len(self._models) > 1)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from event_recorder.text import listing
+from event_recorder.trace.context import remember
 
 _MOST_PATTERNS = 64
 _MOST_LISTED = 3
@@ -144,7 +145,8 @@ class _Iterations:
     """The iterations of one run of an engine. It shows the first of each epoch, and any that is like none before."""
 
     def __init__(self, emit: Callable[[Line], None], level: int) -> None:
-        self._emit, self._level = emit, level
+        self._emit = emit
+        self._level = level
         self._shown: dict[Pattern, _Shown] = {}
         #: The same iterations, by their patterns without details.
         self._shown_plain: dict[Pattern, _Shown] = {}
@@ -183,6 +185,11 @@ class _Iterations:
         self._release()
         self._epoch_begins = True
 
+    def catch_up(self) -> None:
+        """Show what is held back. The iteration under way can then no longer be folded."""
+        self._candidates = []
+        self._release()
+
     def _end_iteration(self) -> None:
         if self._iteration is None:
             return
@@ -198,31 +205,27 @@ class _Iterations:
             self._release()
             shown = _Shown(self._iteration, tuple(self._shapes))
             plain = tuple(step for step, role in zip(pattern, self._roles, strict=True) if role != "detail")
-            _remember(self._shown, pattern, shown)
-            _remember(self._shown_plain, plain, shown)
+            remember(self._shown, pattern, shown, _MOST_PATTERNS)
+            remember(self._shown_plain, plain, shown, _MOST_PATTERNS)
         self._iteration = None
-        self._pattern, self._roles, self._shapes = [], [], []
+        for noted in (self._pattern, self._roles, self._shapes):
+            noted.clear()
 
     def _release(self) -> None:
-        fold, self._fold = self._fold, None
-        if fold is not None:
-            self._emit(fold.summary(self._level))
-        held, self._held = self._held, []
-        for line in held:
+        if self._fold is not None:
+            self._emit(self._fold.summary(self._level))
+        for line in self._held:
             self._emit(line)
-
-
-def _remember(known: dict[Pattern, _Shown], pattern: Pattern, shown: _Shown) -> None:
-    if pattern not in known and len(known) == _MOST_PATTERNS:
-        del known[next(iter(known))]
-    known[pattern] = shown
+        self._fold = None
+        self._held = []
 
 
 class Folding:
-    """Folds each engine's iterations, the innermost engine's first."""
+    """Folds each engine's iterations, the innermost engine's first. Level 0 is the outermost engine."""
 
-    def __init__(self, write: Callable[[Line], None]) -> None:
+    def __init__(self, write: Callable[[Line], None], first_level: int = 0) -> None:
         self._write = write
+        self._first_level = first_level
         self._loops: dict[tuple[int, RunKey], _Iterations] = {}
         self._previous: Line | None = None
         self._repeats = 0
@@ -237,13 +240,15 @@ class Folding:
         self._route(line, len(line.place) - 1)
 
     def _end_repeats(self) -> None:
-        line, count, self._repeats = self._previous, self._repeats, 0
+        line = self._previous
+        count = self._repeats
+        self._repeats = 0
         if line is not None and count:
             text = line.content.text if count == 1 else f"{line.content.text} (x {count} more)"
             self._route(line._replace(content=line.content._replace(text=text)), len(line.place) - 1)
 
     def _route(self, line: Line, level: int) -> None:
-        if level < 0:
+        if level < self._first_level:
             self._write(line)
             return
         run, iteration = line.place[level]
@@ -260,6 +265,11 @@ class Folding:
         self._end_repeats()
         if (loop := self._loops.pop((level, run), None)) is not None:
             loop.end_epoch()
+
+    def catch_up(self) -> None:
+        self._end_repeats()
+        for key in sorted(self._loops, key=lambda key: -key[0]):
+            self._loops[key].catch_up()
 
     def flush(self) -> None:
         self._end_repeats()

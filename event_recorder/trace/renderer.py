@@ -29,12 +29,14 @@ class _Call:
     waiting: Line | None = None
     #: The rates that schedulers have set inside it.
     scheduled: set[float] = field(default_factory=set)
+    is_plain_step: bool = False
 
 
 class Renderer:
     """Takes one process's rows in order of `seq`, those made together in one call, and writes lines.
 
     With `fold` it leaves out iterations that show nothing new, and `GET_BATCH` events that have no handlers.
+    Without `fold_outermost`, only those of nested engines are left out.
     Without `events` it shows only what was computed, each line with its position.
     The layers of the `inspected` iterations are shown even if they are like earlier ones.
     On a device an incident's row comes late, so a caller that knows the `incidents` gives them beforehand.
@@ -45,15 +47,20 @@ class Renderer:
         write: Callable[[str], None],
         *,
         fold: bool = True,
+        fold_outermost: bool = True,
         only: Handlers | None = None,
         events: bool = True,
         inspected: Ranges | None = None,
         incidents: Collection[Step] = (),
     ) -> None:
-        self._write, self._only, self._events = write, only, events
+        self._write = write
+        self._only = only
+        self._events = events
         patterns = only.patterns if only is not None else ()
         chosen_by_number = bool(patterns) and all(pattern.iterations for pattern in patterns)
-        self._folding = Folding(self._print) if fold and not chosen_by_number else None
+        self._folding = None
+        if fold and not chosen_by_number:
+            self._folding = Folding(self._print, first_level=0 if fold_outermost else 1)
         self._quiet_events = _QUIET_EVENTS - {pattern.event for pattern in patterns} if fold else frozenset()
         self._context = Context(fold=self._folding is not None, inspected=inspected, incidents=incidents)
         self._calls: dict[int, _Call] = {}
@@ -68,6 +75,10 @@ class Renderer:
         if table == "scheduler_steps" and parent is not None:
             parent.scheduled.update(each["after"] for each in rows)
         if not (rows := [each for each in rows if not _is_told_elsewhere(table, each, parent)]):
+            return
+        # A plain step has some details, which would make it unlike both a detailed step and other plain ones.
+        is_stray = parent is not None and parent.is_plain_step and TABLES[table].is_detail
+        if is_stray and self._folding is not None and not self._context.is_incident(row):
             return
         place = _place(table, row, parent)
         if table == "runs" and self._folding is not None:
@@ -86,10 +97,16 @@ class Renderer:
             self._show(table, row, lines)
         if TABLES[table].is_call:
             call = _Call(table, place, parent.depth + 1 if parent else 0, indent + int(shown), chosen)
+            call.is_plain_step = _role(table, row) == "plain step"
             call.waiting = lines[0] if table == "events" and not shown else None
             self._calls.pop(self._latest.get((row["engine_id"], call.depth), -1), None)
             self._calls[row["seq"]] = call
             self._latest[row["engine_id"], call.depth] = row["seq"]
+
+    def catch_up(self) -> None:
+        """Write the lines that folding holds back, while more rows are to come."""
+        if self._folding is not None:
+            self._folding.catch_up()
 
     def flush(self) -> None:
         if self._folding is not None:

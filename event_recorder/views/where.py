@@ -4,14 +4,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from event_recorder.storage.journal.position import CALLS, LANDMARKS, Position
 from event_recorder.storage.read.processes import Process
 from event_recorder.storage.read.query import in_parallel
 from event_recorder.storage.reader import Reader, rank_order, ranks_missing_from
-from event_recorder.text import duration, listing
+from event_recorder.text import duration, listing, plural
 
 _COUNTERS = ["engine", "epoch", "iteration", "root_iteration"]
 #: With more ranks than this, those that are in one place share a line.
@@ -36,6 +36,8 @@ class Whereabouts:
     location: str | None = None
     #: How long a living process has been in the innermost of them.
     seconds: float | None = None
+    #: How long ago it last wrote anything.
+    idle_s: float | None = None
     odd: bool = False
 
     def __str__(self) -> str:
@@ -48,15 +50,21 @@ class Whereabouts:
         place = "outside any engine"
         if self.engine:
             place = f"{self.engine}, epoch {self.epoch}, iteration {self.iteration}"
-        inside = f", inside {self.inside}" if self.inside else ""
-        lasting = f" for {duration(self.seconds)}" if self.seconds is not None else ""
-        return f"{self.state}; {place}{inside}{lasting}"
+        if self.inside:
+            place += f", inside {self.inside}"
+        if self.seconds is not None:
+            place += f" for {duration(self.seconds)}"
+        return f"{self.state}; {place}"
 
 
 def where(recording: Reader) -> list[Whereabouts]:
     """Every rank of a whole run, those that left no recording last."""
     processes = sorted(recording.processes(), key=rank_order)
-    ranks = _locate(recording, processes)
+    positions = dict(zip(processes, in_parallel(Process.position, processes), strict=True))
+    unplaced = {process.manifest.process for process in processes if positions[process] is None}
+    readers = recording.pinned(lambda manifest: manifest.process in unplaced).each_process() if unplaced else []
+    slow = {reader.manifests[0].process: _position_from_tables(reader) for reader in readers}
+    ranks = [_whereabouts(process, positions[process] or slow.get(process.manifest.process)) for process in processes]
     _mark_odd(ranks)
     missing = ranks_missing_from([process.manifest for process in processes])
     return ranks + [Whereabouts(rank, "", MISSING) for rank in missing]
@@ -64,24 +72,19 @@ def where(recording: Reader) -> list[Whereabouts]:
 
 def where_is(reader: Reader) -> Whereabouts:
     """For the reader of one process."""
-    (found,) = _locate(reader, reader.processes())
-    return found
-
-
-def _locate(recording: Reader, processes: list[Process]) -> list[Whereabouts]:
-    names = [process.manifest.process for process in processes]
-    found = dict(zip(names, in_parallel(_locate_quickly, processes), strict=True))
-    if unplaced := {name for name, rank in found.items() if rank is None}:
-        for reader in recording.pinned(lambda manifest: manifest.process in unplaced).each_process():
-            (process,) = reader.processes()
-            found[process.manifest.process] = _whereabouts(process, _position_from_tables(reader))
-    return [rank for rank in found.values() if rank is not None]
+    (process,) = reader.processes()
+    return _whereabouts(process, process.position() or _position_from_tables(reader))
 
 
 def describe(ranks: list[Whereabouts]) -> Iterator[str]:
     yield from lines_of(ranks)
-    if verdict := odd_ones(ranks):
-        yield verdict
+    lead = max(rank.root_iteration or 0 for rank in ranks)
+    odd = []
+    for rank in (rank for rank in ranks if rank.odd):
+        behind = lead - (rank.root_iteration or 0)
+        odd.append(f"rank {rank.global_rank}" + (f" ({plural(behind, 'iteration')} behind)" if behind else ""))
+    if odd:
+        yield f"The ranks disagree. Not where the others are: {listing(odd, 8)}."
 
 
 def lines_of(ranks: list[Whereabouts]) -> Iterator[str]:
@@ -97,11 +100,6 @@ def lines_of(ranks: list[Whereabouts]) -> Iterator[str]:
         yield f"{'ranks' if len(together) > 1 else 'rank'} {numbers}: {latest.description}"
 
 
-def odd_ones(ranks: list[Whereabouts]) -> str | None:
-    odd = [f"rank {rank.global_rank}" for rank in ranks if rank.odd]
-    return f"The ranks disagree. Not where the others are: {listing(odd, 8)}." if odd else None
-
-
 def _ranges(numbers: list[int]) -> str:
     """As in `0-6, 8`."""
     runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
@@ -114,43 +112,42 @@ def _mark_odd(ranks: list[Whereabouts]) -> None:
 
     counts = Counter(map(place, ranks))
     # Ranks that are all making progress are never caught at quite the same place.
-    moving = all(rank.state == "alive" and (rank.seconds or 0) < _MOVING_S for rank in ranks)
-    if len(counts) > 1 and not moving:
-        # On a tie, the rank inside a handler is the one that the others are waiting for.
-        usual = max(ranks, key=lambda rank: (counts[place(rank)], rank.location is None, rank.global_rank))
-        for rank in ranks:
-            rank.odd = place(rank) != place(usual)
+    moving = all(rank.state == "alive" and (rank.idle_s or 0) < _MOVING_S for rank in ranks)
+    if len(counts) == 1 or moving:
+        return
 
+    def usualness(rank: Whereabouts) -> tuple[int, ...]:
+        """On a tie, the others are waiting for the rank that is inside a handler, behind, or short of its step."""
+        is_in_step = (rank.inside or "").startswith("step")
+        return counts[place(rank)], rank.location is None, rank.root_iteration or 0, is_in_step, rank.global_rank
 
-def _locate_quickly(process: Process) -> Whereabouts | None:
-    position = process.position()
-    return None if position is None else _whereabouts(process, position)
+    usual = max(ranks, key=usualness)
+    for rank in ranks:
+        rank.odd = place(rank) != place(usual)
 
 
 def _whereabouts(process: Process, position: Position | None) -> Whereabouts:
-    found = Whereabouts(process.manifest.global_rank, process.manifest.process, process.state)
+    counters: dict[str, Any] = {name: getattr(position, name, None) for name in _COUNTERS}
+    found = Whereabouts(process.manifest.global_rank, process.manifest.process, process.state, **counters)
     if position is not None:
-        found.engine, found.epoch = position.engine, position.epoch
-        found.iteration, found.root_iteration = position.iteration, position.root_iteration
         found.inside = " > ".join(map(_name_of, position.calls)) or None
         found.location = next((call["location"] for call in position.calls if call["table"] == "handlers"), None)
         if process.state == "alive":
             found.seconds = max(time.time() - position.timestamp_ns / 1e9, 0)
+            found.idle_s = max(time.time() - max(position.timestamp_ns, process.written_ns) / 1e9, 0)
     return found
 
 
 def _position_from_tables(reader: Reader) -> Position | None:
     """For the first release's recordings, and for a process whose last journal has only just begun."""
+    latest = reader.limited_to(lambda table: islice(reader.newest_first(table), 1))
     place = ["seq", "timestamp", *_COUNTERS]
     calls: list[dict[str, Any]] = []
     for table, columns in CALLS.items():
-        for rows in reader.chunks(table, place + columns, [("status", "==", "unfinished")], last_only=True):
-            calls += [{"table": table, **row} for row in rows.to_pylist()]
+        rows = latest.arrow(table, place + columns, [("status", "==", "unfinished")])
+        calls += [{"table": table, **row} for row in rows.to_pylist()]
     calls.sort(key=lambda call: call["seq"])
-    landmarks = []
-    for table in LANDMARKS:
-        for rows in reader.chunks(table, place, last_only=True):
-            landmarks += rows[-1:].to_pylist()
+    landmarks = [row for table in LANDMARKS for row in latest.arrow(table, place)[-1:].to_pylist()]
     last = max(calls or landmarks, key=lambda row: row["seq"], default=None)
     if last is None:
         return None

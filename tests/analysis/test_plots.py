@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import event_recorder as er
 from event_recorder import analysis
-from event_recorder.analysis.plots import thin
+from event_recorder.analysis.plots.lines import thin
 from tests.checks.lab import Lab, batches
 from tests.support import idle, recorded, validated_training
 from tests.workloads import adapter, gan, search_then_train

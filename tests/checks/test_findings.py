@@ -31,13 +31,13 @@ def test_a_consequence_is_folded_into_its_cause():
     assert "It led to non-finite" in finding.message
 
 
-def test_a_loss_tensor_that_nothing_keeps_is_a_note():
+def test_a_loss_tensor_that_nothing_keeps_is_no_finding():
     class Trainer(Lab):
         def iterate(self, engine, batch):
             self.update(loss := self.loss(batch))
             return loss
 
-    assert [(f.kind, f.severity) for f in findings_of(lambda: Trainer().fit())] == [("output-holds-graph", "note")]
+    assert not findings_of(lambda: Trainer().fit())
 
 
 @pytest.mark.parametrize(("options", "said"), [({"level": "events"}, "detached-graph"), ({"every": 5}, "sampled")])

@@ -12,7 +12,7 @@ from event_recorder.cli.parser import build_parser
 from tests.checks.lab import Lab, Net
 from tests.support import idle, recorded, validated_training
 
-COMMANDS = [name for name in build_parser()._subparsers._group_actions[0].choices if name != "run"]
+COMMANDS = [name for name in build_parser()._subparsers._group_actions[0].choices if name not in ("run", "replay")]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def test_a_bad_path_gets_one_line_and_status_2(cli, tmp_path, command):
         assert cause in err
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "watch"])
 def test_help_has_an_example_and_json_is_json(cli, runs, command, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     assert f"example:\n  event-recorder {command} " in cli(command, "--help")[1]

@@ -1,5 +1,5 @@
 import pytest
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 
 import event_recorder as er
 from event_recorder.runtime.schedule import BURST, FIRST_STEPS, LARGEST_STRIDE, Schedule
@@ -85,3 +85,8 @@ def test_the_variable_thins_by_default_and_record_does_not(script, tmp_path):
     script(source, EVERY=1)
     assert er.load(tmp_path / "ignite_debug").steps.detailed.all()
     assert recorded(train).steps.detailed.all()
+
+
+def test_plain_steps_that_record_an_output_fold_too():
+    recording = recorded(Engine(lambda engine, batch: batch / 2).run, range(300), every="auto:256")
+    assert "iterations 2-300 (x 299) like the one before\n" in recording.trace()

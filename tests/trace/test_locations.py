@@ -46,7 +46,8 @@ def test_a_handler_that_a_framework_attaches_is_at_the_line_that_made_it(script,
     (tmp_path / "site-packages" / "framework.py").write_text(FRAMEWORK)
     script(USER.replace('"site-packages"', repr(str(tmp_path / "site-packages"))))
     attached = er.load(tmp_path / "ignite_debug").registrations.query("event == 'COMPLETED'")
-    assert [int(location.rpartition(":")[2]) for location in attached.location] == [3, 5, 6, 9, 13]
+    # Several lines make a Saver, so the line that attached each stands in.
+    assert [int(location.rpartition(":")[2]) for location in attached.location] == [8, 12, 12, 9, 13]
 
 
 def test_a_notebooks_handler_is_at_its_cell(script):

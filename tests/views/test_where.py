@@ -28,7 +28,7 @@ def test_ranks_in_one_place_share_a_line_and_missing_ones_are_named(tmp_path, cl
         "ranks 0-4, 6-8, 10-37: ended; trainer, epoch 1, iteration 3",
         "rank 9: ended; trainer, epoch 1, iteration 2",
         "ranks 5, 38-39: missing; no engine has started there, or it records into another folder",
-        "The ranks disagree. Not where the others are: rank 9.",
+        "The ranks disagree. Not where the others are: rank 9 (1 iteration behind).",
     ]
     listed = json.loads(cli("where", recording.path, "--json")[1])
     assert [rank["global_rank"] for rank in listed if rank["state"] == "missing"] == [5, 38, 39]

@@ -80,6 +80,7 @@ class _Walk:
         self.found: dict[tuple[str, int, str | None], Access] = {}
         self._stack: list[types.CodeType] = []
         self._calls = 0
+        self._line = 0
 
     def note(self, kind: str, engine: Any, key: str | None, location: str | None = None) -> None:
         self.found.setdefault((kind, id(engine), key), Access(kind, engine, key, location))
@@ -162,13 +163,14 @@ class _Walk:
         return _UNKNOWN
 
     def _evaluate(self, node: ast.AST, names: Names) -> Any:
+        self._line = getattr(node, "lineno", self._line)
         match node:
             case ast.Constant(value):
                 return value
             case ast.Name(name):
                 return names.get(name, _UNKNOWN)
             case ast.Attribute(owner, name):
-                return self._attribute(self._evaluate(owner, names), name, node.lineno)
+                return self._attribute(self._evaluate(owner, names), name)
             case ast.Subscript(owner, key):
                 return self._item(self._evaluate(owner, names), self._evaluate(key, names))
             case ast.Call(callee, args, keywords):
@@ -228,13 +230,13 @@ class _Walk:
                 self.use(value)
                 self.use(self._evaluate(target, names), kind="write")
 
-    def _attribute(self, owner: Any, name: str, line: int | None = None) -> Any:
+    def _attribute(self, owner: Any, name: str) -> Any:
         if type(owner) is _Path:
             if not owner.key:
                 if name == "get_event_attrib_value":
                     return _Member(owner, name)
                 file = self._stack[-1].co_filename
-                location = location_text(file, line) if line and is_users(file) else None
+                location = location_text(file, self._line) if is_users(file) else None
                 return _UNKNOWN if name.startswith("_") else replace(owner, key=name, location=location)
             return _Member(owner, name) if owner.key == "metrics" else self.use(owner)
         if owner is _UNKNOWN or type(owner) is _Member:

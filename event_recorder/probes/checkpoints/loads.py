@@ -81,7 +81,8 @@ def _version_of(model: nn.Module) -> int:
 def _load_state_dict(original: Original, target: object, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     was_busy = _thread.busy
-    is_untouched = _is_untouched(target)
+    is_assigned = kwargs.get("assign") or any(args[2:])  # the model then takes the given tensors for its own
+    is_untouched = not is_assigned and _is_untouched(target)
     try:
         _thread.busy = True
         result = original(target, *args, **kwargs)

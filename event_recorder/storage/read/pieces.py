@@ -1,6 +1,7 @@
 """Pieces: the rows that one journal gave to one table, wherever they lie now. All reading is done piece by piece."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -33,6 +34,8 @@ class Piece(ABC):
     manifest: Manifest
     path: Path
     num_rows: int
+    #: The index of the journal that its rows came from.
+    journal: int
 
     @abstractmethod
     def read(self, schema: pa.Schema, coded: Coded, columns: list[str] | None, where: ds.Expression | None) -> pa.Table:
@@ -83,7 +86,10 @@ class FinishedPart:
     """Its footer is parsed once, however many row groups and queries there are."""
 
     def __init__(self, manifest: Manifest, table: str, path: Path, number: int) -> None:
-        self._manifest, self._table, self.path, self._number = manifest, table, path, number
+        self._manifest = manifest
+        self._table = table
+        self.path = path
+        self._number = number
         self._fragments: dict[Coded, ds.ParquetFileFragment] = {}
 
     def fragment(self, coded: Coded = ()) -> ds.ParquetFileFragment:
@@ -95,14 +101,17 @@ class FinishedPart:
 
     def row_groups(self) -> list[RowGroup]:
         fragment = self.fragment()
-        found, expected = set(fragment.physical_schema.names), self._manifest.columns_of(self._table)
+        found = set(fragment.physical_schema.names)
+        expected = self._manifest.columns_of(self._table)
         if found - expected and expected - found:
             raise ValueError(f"its footer has lost the column {min(expected - found)}")
         footer = fragment.metadata
         sizes = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
         if sum(sizes) != footer.num_rows:
             raise ValueError("its footer miscounts its rows")
-        return [RowGroup(self._manifest, self.path, size, self, index) for index, size in enumerate(sizes)]
+        return [
+            RowGroup(self._manifest, self.path, size, self.journal_of(at), self, at) for at, size in enumerate(sizes)
+        ]
 
     @cached_property
     def _frames(self) -> list[Frame]:
@@ -114,12 +123,11 @@ class FinishedPart:
         return self._frames[index].journal if index < len(self._frames) else self._number
 
 
-def framed_row_groups(manifest: Manifest, path: Path, final_path: Path) -> list[FramedRowGroup]:
+def framed_row_groups(manifest: Manifest, path: Path, final_path: Path) -> Iterator[FramedRowGroup]:
+    """The newest first. A group's footer is read only when the caller gets that far."""
     with _open_either(path, final_path) as file:
-        return [
-            FramedRowGroup(manifest, path, footer_of(file, frame).num_rows, final_path, frame)
-            for frame in frames_of(file)
-        ]
+        for frame in reversed(frames_of(file)):
+            yield FramedRowGroup(manifest, path, footer_of(file, frame).num_rows, frame.journal, final_path, frame)
 
 
 def narrowed(rows: pa.Table, columns: list[str] | None, where: ds.Expression | None) -> pa.Table:

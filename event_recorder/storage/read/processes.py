@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from event_recorder.schema import STORED
 from event_recorder.storage import exit_status
 from event_recorder.storage.folder import Listing, RunFolder
 from event_recorder.storage.journal.columns import tables_of
@@ -25,19 +26,25 @@ State = Literal["alive", "ended", "dead"]
 
 # Checksums stop accidents; these are what well-formed nonsense can still cause in the decoder.
 _NONSENSE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError, pa.ArrowException)
+_IS_CALL = np.array([table.is_call for table in STORED.values()])
 
 
 @dataclass
 class JournalRows:
     tables: dict[str, pa.Table] = field(default_factory=dict)
     damage: str | None = None
+    #: By `seq`, the timestamps of the rows whose numbers are still to come, as from a device.
+    drafts: dict[int, int] = field(default_factory=dict)
 
 
 class Process:
     """Its state is that of the moment at which it is made. Its journals are read when they are first needed."""
 
     def __init__(self, folder: RunFolder, manifest: Manifest, listing: Listing) -> None:
-        self.folder, self._listing = folder, listing
+        self.folder = folder
+        self._listing = listing
+        #: The time of its latest record, once `position` has looked.
+        self.written_ns = 0
         lock = folder.lock(manifest.process)
         self._lock = Lock.FREE if manifest.ended else lock_state(lock)
         if self._lock is not Lock.HELD and not manifest.ended:  # it may have ended since the manifest was read
@@ -49,7 +56,9 @@ class Process:
         if manifest.ended and manifest.exit_status < 0 and "errors" in manifest.parts:
             manifest.exit_status = exit_status.read(folder.exit_status(manifest.process))
         self.manifest = manifest
-        self.state: State = "alive" if self._lock is Lock.HELD else "ended" if manifest.ended else "dead"
+        self.state: State = "ended" if manifest.ended else "dead"
+        if self._lock is Lock.HELD:
+            self.state = "alive"
 
     def may_be_writing(self) -> bool:
         """A free lock proves a death only on the writer's own host, as some file systems hide it from the others."""
@@ -78,7 +87,9 @@ class Process:
             if self.manifest.position:
                 return Position(**self.manifest.position)
             content = self._reading(lambda paths: paths[max(paths)].read_bytes() if paths else b"")
-            return position_in(scan(content, verify=False))
+            records = scan(content, verify=False)
+            self.written_ns = int(records.clock.view(np.float64).max() * 1e9) + records.object(0)["clock_offset"]
+            return position_in(records)
         return None
 
     def _reading(self, read: Callable[[dict[int, Path]], T]) -> T:
@@ -107,6 +118,8 @@ def read_journal(content: bytes, *, last: bool, growing: bool = False) -> Journa
         tables = tables_of(journal, last=last)
         for table in tables.values():
             table.validate(full=True)
+        is_draft = journal.unfinished & (journal.count > 0) & ~_IS_CALL[journal.table]
+        written = journal.clock[is_draft] + journal.header["clock_offset"]
     except _NONSENSE as error:
         return JournalRows(damage=str(error) or type(error).__name__)
-    return JournalRows(tables, damage)
+    return JournalRows(tables, damage, dict(zip(journal.seq[is_draft].tolist(), written.tolist(), strict=True)))

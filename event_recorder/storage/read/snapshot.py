@@ -1,13 +1,16 @@
 """Finding each row of a run exactly once, while its writers go on moving rows from journals to parts."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 from event_recorder.storage.folder import Listing, RunFolder
 from event_recorder.storage.manifest import Manifest
-from event_recorder.storage.read.pieces import DAMAGE, FinishedPart, JournalPiece, Piece, RowGroup, framed_row_groups
+from event_recorder.storage.read.pieces import DAMAGE, FinishedPart, JournalPiece, Piece, framed_row_groups
 from event_recorder.storage.read.processes import Process
 
 
@@ -15,7 +18,8 @@ class Snapshot:
     """Some processes at one moment. Each folder is listed once and each footer read once, for all of them together."""
 
     def __init__(self, folder: RunFolder, processes: list[Process], report: Callable[[str], None]) -> None:
-        self._folder, self._processes = folder, processes
+        self._folder = folder
+        self._processes = processes
         #: Takes a sentence about a damaged file.
         self._report = report
         self._pieces: dict[tuple[str, str], list[Piece]] = {}
@@ -37,51 +41,49 @@ class Snapshot:
         """Oldest first."""
         key = table, process.manifest.process
         if key not in self._pieces:
-            self._pieces[key] = self._find(table, process)
+            self._pieces[key] = list(self.newest_first(table, process))[::-1]
         return self._pieces[key]
 
-    def _find(self, table: str, process: Process) -> list[Piece]:
-        manifest = process.manifest
-        open_parts = self._listing.open_parts(table, manifest.process)
-        parts = self._listing.parts(table, manifest.process)
-        self._report_missing(table, process, {*parts, *open_parts})
-        is_at_rest = not process.journals and not open_parts
-
-        stored: list[tuple[int, Piece]] = []
-        for number, path in sorted((open_parts | parts).items()):
-            if not manifest.was_dropped(number):
-                stored += self._row_groups(table, manifest, number, path, with_journals=not is_at_rest)
-
+    def newest_first(self, table: str, process: Process) -> Iterator[Piece]:
+        """A part is opened only when the caller gets that far, so the end of a long run is cheap to read."""
+        unconverted = [
+            JournalPiece(
+                process.manifest, self._folder.journal(process.manifest.process, index), len(rows), index, rows
+            )
+            for index, journal in sorted(process.journals.items(), reverse=True)
+            if (rows := journal.tables.get(table)) is not None
+        ]
         horizon = _horizon(process)
-        stored = [(journal, piece) for journal, piece in stored if journal < horizon]
-        converted = {journal for journal, _ in stored}
-        for index, journal in process.journals.items():
-            if table in journal.tables and index not in converted:
-                rows, path = journal.tables[table], self._folder.journal(manifest.process, index)
-                stored.append((index, JournalPiece(manifest, path, rows.num_rows, rows)))
-        return [piece for _, piece in sorted(stored, key=lambda pair: pair[0])]
+        converted = (piece for piece in self._in_parts(table, process) if piece.journal < horizon)
+        journal_of = attrgetter("journal")
+        for _, same in groupby(heapq.merge(converted, unconverted, key=journal_of, reverse=True), journal_of):
+            first, *others = same
+            yield first
+            yield from (piece for piece in others if not isinstance(piece, JournalPiece))
 
-    def _row_groups(
-        self, table: str, manifest: Manifest, number: int, path: Path, *, with_journals: bool
-    ) -> Iterator[tuple[int, Piece]]:
-        """Each with the index of its journal, or with 0 where there is no journal to compare that with."""
+    def _in_parts(self, table: str, process: Process) -> Iterator[Piece]:
+        manifest = process.manifest
+        paths = self._listing.open_parts(table, manifest.process) | self._listing.parts(table, manifest.process)
+        self._report_missing(table, process, set(paths))
+        for number in sorted(paths, reverse=True):
+            if not manifest.was_dropped(number):
+                yield from self._row_groups(table, manifest, number, paths[number])
+
+    def _row_groups(self, table: str, manifest: Manifest, number: int, path: Path) -> Iterator[Piece]:
         final_path = self._folder.part(table, manifest.process, number)
         if path == final_path:
-            part = FinishedPart(manifest, table, path, number)
             try:
-                groups: list[RowGroup] = part.row_groups()
-                yield from [(part.journal_of(group.index) if with_journals else 0, group) for group in groups]
+                yield from reversed(FinishedPart(manifest, table, path, number).row_groups())
                 return
             except DAMAGE as error:
                 self.report_damage(path, error)
         try:
-            framed = framed_row_groups(manifest, path, final_path)
+            for group in framed_row_groups(manifest, path, final_path):
+                has_the_damaged_footer = path == final_path and group.frame.end == path.stat().st_size
+                if not has_the_damaged_footer:
+                    yield group
         except DAMAGE as error:
             self.report_damage(path, error)
-            return
-        if path == final_path and len(framed) == 1 and framed[0].frame.end == path.stat().st_size:
-            return  # the damaged footer is this group's own
-        yield from ((group.frame.journal if with_journals else 0, group) for group in framed)
 
     def report_damage(self, path: Path, error: Exception) -> None:
         if not isinstance(error, FileNotFoundError):  # a size limit has dropped it since the listing

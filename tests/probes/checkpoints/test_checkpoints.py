@@ -101,7 +101,7 @@ def test_weights_are_tied_to_the_iteration_that_made_them(tmp_path):
     assert rows(saved[saved.weights == evaluated], "iteration", "holds", "keys") == [
         (24, "model, counter", "net, epoch")
     ]
-    assert rows(recording.state_loads, "role", "file", "weights_after", "matched") == [("model", "2.pt", evaluated, 4)]
+    assert rows(recording.loads, "role", "file", "weights_after", "matched") == [("model", "2.pt", evaluated, 4)]
 
 
 def test_each_part_of_a_checkpoint_is_known(tmp_path):
@@ -113,8 +113,8 @@ def test_each_part_of_a_checkpoint_is_known(tmp_path):
         lab.each_epoch(saver).fit(1)
         Checkpoint.load_objects({**objects, "checkpointer": saver}, saver.last_checkpoint)
     assert set(recording.checkpoints.holds) == {"model, optimizer, scheduler, engine, saver"}
-    assert rows(recording.state_loads, "role") == ["model", "optimizer", "scheduler", "engine", "saver"]
-    assert set(recording.state_loads.file) == {"checkpoint_12.pt"}
+    assert rows(recording.loads, "role") == ["model", "optimizer", "scheduler", "engine", "saver"]
+    assert set(recording.loads.file) == {"checkpoint_12.pt"}
 
 
 def test_samples_are_not_checkpoints(tmp_path):
@@ -129,7 +129,7 @@ def test_samples_are_not_checkpoints(tmp_path):
 def test_a_load_in_every_step_is_thinned_out():
     source, target = Net(), Net()
     recording = recorded(Engine(lambda engine, batch: target.load_state_dict(source.state_dict())).run, range(100))
-    assert rows(recording.state_loads, "iteration") == [*range(1, 9), 16, 32, 64]
+    assert rows(recording.loads, "iteration") == [*range(1, 9), 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 80, 96]
 
 
 def test_patches_change_nothing_and_keep_nothing(tmp_path):

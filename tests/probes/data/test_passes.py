@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 import event_recorder as er
 from event_recorder.introspect.torch import tensors
 from event_recorder.probes.data import passes
-from event_recorder.schema.samples import TABLES
+from event_recorder.schema import TABLES
 
 X = torch.randn(40, 6, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(40) // 10
@@ -26,7 +26,12 @@ def evaluator():
 
 
 def rows(recording, table, *columns):
-    return [tuple(row[name] for name in columns) for row in recording.arrow(table).to_pylist()]
+    """`table` may also be a kind of comparison."""
+    if table in TABLES:
+        found = recording.arrow(table)
+    else:
+        found = recording.arrow("sample_comparisons", filters=[("kind", "==", table)])
+    return [tuple(row[name] for name in columns) for row in found.to_pylist()]
 
 
 def test_a_pass_is_counted():
@@ -37,7 +42,7 @@ def test_a_pass_is_counted():
     assert rows(recording, "sample_passes", *columns) == [(True, 5, 5, 40, "0", 30, 20, 10, f"{__file__}:{line}")]
     columns = "path", "classes", "chance", "changes", "uniform_batches", "equal_pairs", "agreeing_pairs"
     assert rows(recording, "sample_labels", *columns) == [("1", 4, 0.25, 3, 2, 10, 0)]
-    assert rows(recording, "sample_repeats", "path", "compared", "changed") == [("0", 40, 0), ("1", 40, 0)]
+    assert rows(recording, "repeat", "path", "compared", "changed") == [("0", 40, 0), ("1", 40, 0)]
 
 
 FORMS = {
@@ -59,8 +64,8 @@ def test_samples_are_recognised_in_other_batches(form):
     with er.record() as recording:
         trainer().run(batches(torch.arange(27), 4))
         evaluator().run(batches(torch.arange(20, 40).flip(0), 7))
-    assert rows(recording, "sample_overlaps", "shared") == [(7,)]
-    assert rows(recording, "label_overlaps", "unseen_classes", "unseen_samples") == [(1, 10)]
+    assert rows(recording, "overlap", "shared") == [(7,)]
+    assert rows(recording, "labels", "unseen_classes", "unseen_samples") == [(1, 10)]
 
 
 @pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
@@ -81,7 +86,7 @@ def test_indices_are_followed_through_subsets_and_wrappers(kind):
     with er.record() as recording:
         trainer().run(DataLoader(Noisy(first_25), 8, shuffle=True))
         evaluator().run(DataLoader(whole, 8, sampler=range(20, 40)))
-    assert rows(recording, "sample_overlaps", "shared", "shared_indices") == [(0, 5)]
+    assert rows(recording, "overlap", "shared", "shared_indices") == [(0, 5)]
 
 
 def test_a_change_in_one_value_makes_another_sample():
@@ -99,7 +104,7 @@ def test_shuffled_passes_are_compared_by_index():
         engine, dataset = evaluator(), Noisy(X)
         for _ in range(3):
             engine.run(DataLoader(dataset, 8, shuffle=True))
-    assert rows(recording, "sample_repeats", "path", "by_index", "changed") == [("0", True, 10), ("1", True, 0)]
+    assert rows(recording, "repeat", "path", "by_index", "changed") == [("0", True, 10), ("1", True, 0)]
 
 
 def test_the_tables_do_not_depend_on_the_values():
@@ -113,7 +118,8 @@ def test_the_tables_do_not_depend_on_the_values():
         varies = ("_id", "_pass")
         return [
             rows(recording, table.name, *(column.name for column in table.own if not column.name.endswith(varies)))
-            for table in TABLES
+            for name, table in TABLES.items()
+            if name.startswith("sample_")
         ]
 
     assert tables(0) == tables(7)

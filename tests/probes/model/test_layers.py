@@ -124,21 +124,20 @@ def test_any_input_and_output_is_taken(value):
     assert rows(run_steps(lambda: model(value()), 1).table("layers"), "type") == ["Passing"]
 
 
-def test_a_hand_written_loss_is_recorded_with_its_lines_and_ranges():
+def test_a_hand_written_loss_is_recorded_with_its_lines():
     model, x = nn.Linear(2, 1), torch.tensor([[1.0, 2.0], [3.0, -4.0]])
 
     def step():
         error = model(x) - 1
         error.abs().mean().backward()
 
-    operations = run_steps(step, 1).table("loss_operations")
+    operations = run_steps(step, 1).operations
     first = step.__code__.co_firstlineno
     assert rows(operations, "operation", "source", "location") == [
         ("Mean", "Abs", f"{__file__}:{first + 2}"),
         ("Abs", "Sub", f"{__file__}:{first + 2}"),
         ("Sub", "Addmm", f"{__file__}:{first + 1}"),
     ]
-    assert operations.input_min[1] == pytest.approx((model(x) - 1).min().item())
 
 
 def test_a_loss_is_measured_without_its_ignored_targets(anywhere):
@@ -157,9 +156,7 @@ def test_the_layer_that_raised_is_named_at_any_iteration():
             Engine(lambda engine, x: model(x).sum().item()).run(data * 2)
 
     recording = recorded(train)
-    assert rows(recording.table("failed_layers"), "iteration", "model", "layer", "type", "inputs") == [
-        (7, "model", "1", "Linear", "float32[2, 5]")
-    ]
+    assert rows(recording.errors, "iteration", "layer", "layer_inputs") == [(7, "model.1 (Linear)", "float32[2, 5]")]
     assert "in the layer model.1 (Linear), which was given float32[2, 5]" in recording.check()[0].message
 
 

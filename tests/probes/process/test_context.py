@@ -82,7 +82,7 @@ def test_snapshots_follow_what_changes_and_draw_nothing():
 
 def test_very_short_epochs_are_thinned_out():
     snapshots = recorded(Engine(idle).run, [0], 130).snapshots.query("subject == 'torch' and moment == 'epoch_start'")
-    assert rows(snapshots, "epoch") == [*range(1, 33), 64, 96, 128]
+    assert rows(snapshots, "epoch") == [*range(1, 33), *range(34, 64, 2), *range(64, 129, 4)]
 
 
 def test_each_recording_gets_the_context():

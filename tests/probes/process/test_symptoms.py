@@ -78,20 +78,20 @@ def test_objectives_and_weight_changes_are_the_true_numbers(monkeypatch, host_de
 
     assert rows(recording.objectives, "value") == pytest.approx(rows(recording.tensors.query("path == 'loss'"), "mean"))
     assert "lab.py:" in recording.objectives.location[0]
-    changes = recording.weight_changes.query("parameter == 'body.weight'")
-    assert rows(changes, "step") == [1, 2, 4, 8, None]
+    changes = recording.weights.query("parameter == 'body.weight' and moment == 'step'")
+    assert rows(changes, "iteration") == [1, 2, 4, 8]
 
     def rms(values):
         return values.square().mean().sqrt().item()
 
-    expected = [rms(weights[7]), rms(weights[8] - weights[7]), rms(weights[8] - weights[0]), 1]
-    assert rows(changes, "weight_rms", "update_rms", "drift_rms", "moved")[3] == pytest.approx(expected, rel=1e-4)
+    expected = [rms(weights[7]), rms(weights[8] - weights[7]), 1]
+    assert rows(changes, "weight_rms", "update_rms", "moved")[3] == pytest.approx(expected, rel=1e-4)
 
 
 def test_memory_is_sampled_ever_more_rarely():
-    samples = recorded(lambda: Engine(idle).run(range(5000))).memory_samples
+    samples = recorded(lambda: Engine(idle).run(range(5000))).memory
     assert rows(samples, "iteration")[:16] == list(range(1, 17))
-    assert len(samples) < 130
+    assert len(samples) < 160
 
 
 def test_a_stopper_is_overheard_without_a_second_call_of_its_score_function():

@@ -101,7 +101,7 @@ trainer.run(loader, 2)
         assert first["inside"] == f"handler report ({tmp_path}/train.py:{line + 1})"
         assert [first[key] for key in ("global_rank", "state", "engine", "iteration")] == [0, "alive", "trainer", 10]
         assert (second["inside"], second["iteration"]) == ("fetch (next)", 11)
-        assert "Not where the others are: rank 0." in cli("where", tmp_path / "ignite_debug")[1]
+        assert "Not where the others are: rank 0 (1 iteration behind)." in cli("where", tmp_path / "ignite_debug")[1]
     finally:
         os.killpg(job.pid, signal.SIGKILL)
         for pid in pids:

@@ -21,17 +21,23 @@ _STEPS = 32
 
 
 @rule("spike", tables="incidents")
-def loss_or_gradient_leaps(run: Evidence, *, far: float = 4.0, worth_a_note: float = 10.0) -> Iterator[Finding]:
+def loss_or_gradient_leaps(
+    run: Evidence, *, far: float = 4.0, worth_a_note: float = 10.0, setback: float = 0.1
+) -> Iterator[Finding]:
     """A step's loss or gradient norm leaps out of its recent range. It is a warning if an input lay outside its usual
     range by `far` times that range's width, or if the loss never came back. Otherwise it is a note, if the loss rose
-    `worth_a_note` times over. Data without a length, as in reinforcement learning, gets at most a note."""
+    `worth_a_note` times over, and to a share of `setback` of the run's first loss. Data without a length, as in
+    reinforcement learning, gets at most a note."""
+
+    def is_large(spike: Incident) -> bool:
+        first_loss = abs(run.loss(spike.run).values[:3]).max(initial=0)
+        return spike.at.quantity == "loss" and spike.size >= worth_a_note and spike.at.value >= setback * first_loss
+
     spikes = [one for one in incidents(run) if one.kind == "spike" and not is_rate_search(run, one.run)]
     saved_first = sorted(spikes, key=lambda one: one.saved is None)
     if harmful := next((one for one in saved_first if _is_harmful(run, one, far)), None):
         yield _finding(run, "warning", harmful, len(spikes), far)
-    elif large := next(
-        (one for one in worst_first(spikes) if one.at.quantity == "loss" and one.size >= worth_a_note), None
-    ):
+    elif large := next(filter(is_large, worst_first(spikes)), None):
         yield _finding(run, "note", large, len(spikes), far)
 
 

@@ -154,20 +154,20 @@ def steps_are_tiny(
             yield _of_optimizer(run, rows[0], "warning" if rates.any() else "error", message)
 
 
-@rule("weights-not-moving", tables="weights", hint="Keep the weights in float32, and compute under torch.autocast.")
+@rule(
+    "weights-not-moving",
+    tables="weights",
+    root=True,
+    hint="Keep the weights in float32, and compute under torch.autocast.",
+)
 def updates_are_rounded_away(run: Evidence, *, moved: float = 0.1, min_steps: int = 20) -> Iterator[Finding]:
     """The weights have 16 bits, and in at least `min_steps` steps, none changed a share of `moved` of the typical
     parameter's values: the updates are smaller than the gap between two numbers."""
     for training, rows, rates in _sampled_steps(run):
         share = np.median([max(row.moved for row in own) for own in grouped(rows, "model", "parameter").values()])
         is_narrow = all(row.dtype in ("bfloat16", "float16") for row in rows)
-        if (
-            is_narrow
-            and share < moved
-            and len(rates) >= min_steps
-            and rates.any()
-            and not _is_warming_up(run, training)
-        ):
+        should_move = len(rates) >= min_steps and rates.any() and not _is_warming_up(run, training)
+        if is_narrow and should_move and share < moved:
             message = (
                 f"A step at a rate of up to {rates.max():.3g} changes only {share:.0%} of the {rows[0].dtype} weights. "
                 "The other updates are lost to rounding."

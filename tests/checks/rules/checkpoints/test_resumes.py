@@ -188,7 +188,7 @@ def test_only_the_counters_are_restored_whatever_is_imported(faulty, monkeypatch
         lab.net.weight.data.copy_(torch.tensor([1.0, -1, 0, 0]))
         lab.optimizer = torch.optim.SGD(lab.net.parameters(), 0.05)
     lab.load_state_dict({"epoch_length": 12, "max_epochs": 4, "epoch": 2})
-    lab.fit(4)
+    lab.fit(4, batches(seed=3))
 
 
 @pytest.mark.parametrize("stream", [iter, lambda data: (batch for batch in data)], ids=["iterator", "generator"])

@@ -94,7 +94,7 @@ def test_an_epoch_that_is_meant_to_be_longer_than_the_data():
     Lab().run(Claiming(10), max_epochs=2, epoch_length=15)
 
 
-@faulty(rules.data_is_empty_when_restarted, subject="lab")
+@faulty(rules.data_is_empty_when_restarted, says="After 12 iterations")
 def test_the_training_data_is_a_generator():
     Lab().run((batch for batch in batches()), max_epochs=2, epoch_length=12)
 

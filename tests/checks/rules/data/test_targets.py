@@ -181,6 +181,6 @@ def test_a_recurrent_model_whose_head_is_part_of_the_loss():
 
 @faulty(targets.label_is_a_feature)
 def test_the_target_of_a_regression_is_the_last_column():
-    x, _ = readings()
+    x, _ = blobs(2)
     model = mlp(1)
     fit(model, lambda table: F.mse_loss(model(table), table[:, -1:]), loader(x))

@@ -107,7 +107,7 @@ def own_accuracy():
     return Average(lambda output: (output[0].argmax(1) == output[1]).float().mean())
 
 
-@twins(evaluations.evaluation_does_not_improve, says="no better than chance")
+@twins(evaluations.evaluation_does_not_improve, says="accuracy was 0")
 def test_the_validation_labels_are_numbered_in_another_way(faulty):
     classify({"accuracy": Accuracy()}, labels=lambda y: (y + faulty) % 4)
 

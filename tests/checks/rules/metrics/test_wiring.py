@@ -71,7 +71,7 @@ def test_a_running_average_spans_epochs():
     lab.fit(3)
 
 
-@twins(wiring.metric_is_reset_within_epoch, subject="mean", iteration=12, also=["metric-miswired"])
+@twins(wiring.metric_is_reset_within_epoch, subject="mean", also=["metric-miswired"])
 def test_one_object_is_attached_for_the_epoch_and_for_the_batch(faulty):
     lab = returning_loss()
     mean = Average()  # fault

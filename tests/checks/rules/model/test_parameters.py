@@ -132,4 +132,4 @@ def test_the_features_are_taken_as_data():
 
 @faulty(parameters.gradient_is_zero_behind_rectifier, subject="body.weight")
 def test_a_clamp_whose_bounds_lie_beside_all_values():
-    Lab(Net(join=lambda features: features.clamp(2, 3))).fit(1)
+    Lab(Net(join=lambda features: features.clamp(2, 3)), lr=0.005).fit(1)

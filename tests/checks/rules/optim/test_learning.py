@@ -175,6 +175,7 @@ def test_a_rate_of_zero(faulty):
 @twins(learning.steps_are_tiny, subject="Adam", severity="warning")
 def test_a_rate_near_zero_and_one_for_fine_tuning(faulty):
     net = Net()
+    Lab(net).fit()
     Lab(net, torch.optim.Adam(net.parameters(), 1e-8 if faulty else 1e-5)).fit()
 
 

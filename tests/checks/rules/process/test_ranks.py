@@ -131,5 +131,6 @@ def test_tasks_that_form_no_group(job):
         torch.manual_seed(int(os.environ["RANK"]))
         model = torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        create_supervised_trainer(model, optimizer, torch.nn.MSELoss()).run([(x, x[:, :1]) for x in torch.randn(4, 8, 2)])
+        data = [(x, x[:, :1]) for x in torch.randn(4, 8, 2)]
+        create_supervised_trainer(model, optimizer, torch.nn.MSELoss()).run(data)
     """)

@@ -1,6 +1,5 @@
 """Each case changes one thing in a training, and checks it against the unchanged one with another seed."""
 
-import itertools
 import sys
 import time
 
@@ -64,7 +63,7 @@ def against(baseline, run):
 
 @pytest.fixture(autouse=True)
 def _on_a_quiet_machine(monkeypatch):
-    monkeypatch.setattr("event_recorder.probes.process.cpu_times.scheduler_times", lambda: None)
+    monkeypatch.setattr("event_recorder.probes.engine.runs.core_times", dict)
 
 
 @twins(results.loss_is_worse, subject="loss", iteration=28, says="over iterations 28 to 36", also=["regression"])
@@ -135,8 +134,8 @@ def test_the_slower_call_is_named(steady_clock, change, subject, engine):
 
 def test_waiting_for_a_core_is_not_a_regression(steady_clock, monkeypatch):
     baseline = timed(step=0.02)
-    readings = ((second * 10**9, second * 3 * 10**9) for second in itertools.count())
-    monkeypatch.setattr("event_recorder.probes.process.cpu_times.scheduler_times", lambda: next(readings))
+    times = {"running_ns": 10**9, "waiting_ns": 3 * 10**9}
+    monkeypatch.setattr("event_recorder.probes.engine.runs.core_times_since", lambda start: times)
     assert [bool(timed(step=step).check(baseline=baseline).problems) for step in (0.08, 0.4)] == [False, True]
 
 
