@@ -30,7 +30,7 @@ def enclosing({cells}):
         _is_compiling_, _original_, _wrapper_ = {route}
         if _is_compiling_():
             return _original_({arguments})
-        return _wrapper_(_original_, {arguments})
+        return _wrapper_(_original_, {handed_on})
     return patched
 """
 
@@ -42,10 +42,11 @@ class Patches:
         #: The owner and name of each function that is patched.
         self.functions: list[tuple[Any, str]] = []
 
-    def wrap(self, owner: object, name: str, wrapper: Original) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Original, *, packed: bool = False) -> None:
         """Route a function's calls through `wrapper(original, *args, **kwargs)`, except while they are compiled.
 
-        Each argument that can be is passed by position, with its default if the caller left it out.
+        Each argument that can be is passed by position, with its default if the caller left it out. If `packed`,
+        `*args` and `**kwargs` are passed as a tuple and a dict, which makes the call several times cheaper.
         """
         function = getattr(owner, name)
         if type(function) is property:
@@ -53,7 +54,7 @@ class Patches:
         if type(function) is not FunctionType:  # such as a mock
             return
         route = f"_event_recorder_{id(function):x}_{wrapper.__name__}"
-        original, detour = _copy(function), _detour(function.__code__, route)
+        original, detour = _copy(function), _detour(function.__code__, route, packed)
         self.on_undo(_restore_code, function, original)
         # This stays after an undo, as another thread may be just about to read it.
         function.__globals__[route] = dynamo_check(), original, _unseen_by_warnings(wrapper)
@@ -100,7 +101,7 @@ def _copy(function: FunctionType) -> FunctionType:
 
 
 @functools.cache
-def _detour(replaced: CodeType, route: str) -> CodeType:
+def _detour(replaced: CodeType, route: str, packed: bool) -> CodeType:
     bare = FunctionType(replaced, {}, closure=tuple(CellType() for _ in replaced.co_freevars))
     signature = inspect.signature(bare)
     arguments = [
@@ -113,6 +114,7 @@ def _detour(replaced: CodeType, route: str) -> CodeType:
         declaration=f"nonlocal {cells}" if cells else "",
         parameters=str(signature)[1:-1],
         arguments=", ".join(arguments),
+        handed_on=", ".join(signature.parameters if packed else arguments),
         route=route,
     )
     names: dict[str, Any] = {}

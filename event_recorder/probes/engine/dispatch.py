@@ -27,7 +27,7 @@ from event_recorder.runtime.lanes import local
 from event_recorder.runtime.patching import Original
 from event_recorder.runtime.stream import Site, stream
 from event_recorder.schema import ITERATION_EVENTS, event_name
-from event_recorder.storage.journal.records import DEPTH, EXHAUSTED, FILTERED, HEAD, POINT, RAISED, SKIPPED
+from event_recorder.storage.journal.records import CLOSE, DEPTH, EXHAUSTED, FILTERED, HEAD, POINT, RAISED, SKIPPED
 
 _pack_head = HEAD.pack
 _MOST_CACHED = 1024
@@ -41,6 +41,7 @@ _LAST_EVENTS = ("COMPLETED", "TERMINATE", "INTERRUPT")
 _FIRE_BY_HAND = Engine.fire_event.__code__
 
 Arguments = tuple[object, ...]
+Keywords = dict[str, object]
 
 
 class _Event:
@@ -96,7 +97,7 @@ def _introduce(loop: Loop, event: _Event, entry: Entry) -> Attachment:
     return attachment
 
 
-def fire_event(_: Original, engine: Engine, /, event_name: object, *event_args: object, **event_kwargs: object) -> None:
+def fire_event(_: Original, engine: Engine, event_name: object, event_args: Arguments, event_kwargs: Keywords) -> None:
     __tracebackhide__ = True
     lane = local.lane
     loop: Loop = lane.scope  # type: ignore[assignment]
@@ -158,7 +159,7 @@ def end_call(loop: Loop, error: BaseException | None) -> None:
         end_fetch(loop, EXHAUSTED if error is None else RAISED)
 
 
-def _dispatch(loop: Loop, event: _Event, handlers: list[Entry], extra: Arguments, keywords: dict[str, object]) -> None:
+def _dispatch(loop: Loop, event: _Event, handlers: list[Entry], extra: Arguments, keywords: Keywords) -> None:
     __tracebackhide__ = True
     lane, calls, watch, observers = loop.lane, loop.calls, loop.watch, loop.observers
     for observer in observers:
@@ -196,14 +197,15 @@ def _passes_filter(loop: Loop, site_id: int, filtered: Filtered) -> bool:
     """What Ignite's filter wrapper does, out here where its answer can be seen."""
     __tracebackhide__ = True
     _, event, accepts, engine = filtered
-    loop.lane.close()
+    place = loop.lane.place
+    stream.mark(0, place + CLOSE)
     try:
         if accepts(engine, engine.state.get_event_attrib_value(event)):
             return True
     except BaseException:
         loop.lane.point(site_id, RAISED)
         raise
-    loop.lane.point(site_id, FILTERED)
+    stream.mark(site_id, place + POINT + FILTERED)
     return False
 
 
@@ -215,11 +217,11 @@ def _under_observers(loop: Loop, name: str, event: str, function: Callable[..., 
         function(*arguments)
 
 
-def _fire_from_outside(engine: Engine, event: object, args: Arguments, keywords: dict[str, object]) -> None:
+def _fire_from_outside(engine: Engine, event: object, args: Arguments, keywords: Keywords) -> None:
     """An event of an engine that is idle, is not the innermost, or began its run before the recording did."""
     __tracebackhide__ = True
     active.start_writing()
-    fire = partial(fire_event, Engine._fire_event, engine, event, *args, **keywords)
+    fire = partial(fire_event, Engine._fire_event, engine, event, args, keywords)
     loop = Loop(engine, running=_is_running(engine))
     is_from_its_loop = type(event) is Events and _getframe(3).f_code is not _FIRE_BY_HAND
     is_unseen = loop.running and loop.history.lane is None and is_from_its_loop

@@ -31,7 +31,7 @@ _given = _Arguments()
 
 def install(patches: Patches) -> None:
     patches.on_undo(leave_adopted)
-    patches.wrap(Engine, "_fire_event", dispatch.fire_event)
+    patches.wrap(Engine, "_fire_event", dispatch.fire_event, packed=True)
     patches.wrap(Engine, "run", _run)
     patches.wrap(Engine, "_internal_run", _internal_run)
     patches.wrap(Engine, "_internal_run_legacy", _internal_run)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.optim import Optimizer
 
-from event_recorder.identity import is_a
+from event_recorder.identity import is_a, is_one_of
+from event_recorder.introspect.python.frames import user_frames, variables_of
 from event_recorder.introspect.torch.autograd import MAX_NODES
 from event_recorder.introspect.torch.graphs import AutogradGraph
 from event_recorder.introspect.torch.models import instances
@@ -38,15 +39,29 @@ def install(patches: Patches) -> None:
     register(patches, Parameters)
 
 
-def _find_unknown() -> None:
+def _find_unknown(run: Run, graph: AutogradGraph) -> None:
+    """Search the heap, which takes a tenth of a second, only if the program's variables leave something unexplained."""
     global _some_may_be_unknown
-    if _some_may_be_unknown:
-        for thing in instances(Optimizer, *scheduler.BASE_CLASSES):
-            if is_a(thing, Optimizer):
-                known_optimizer(thing)
-            else:
-                scheduler.known_scheduler(thing)
+    if not _some_may_be_unknown:
+        return
+    variables = [value for frame in user_frames() for _, value in variables_of(frame)]
+    _introduce([*variables, *(reference() for reference in run.models.optimizers)])
+    optimizers = all_optimizers()
+    held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    lacks_optimizer = not held.issuperset(graph.leaves)
+    # Each of torch's schedulers but `ReduceLROnPlateau` leaves this key behind.
+    scheduled = [one for one in optimizers if any("initial_lr" in group for group in groups_of(one))]
+    if lacks_optimizer or not all(scheduler.schedulers_of([one]) for one in scheduled):
+        _introduce(instances(Optimizer, *scheduler.BASE_CLASSES))
         _some_may_be_unknown = False
+
+
+def _introduce(things: list[object]) -> None:
+    for thing in things:
+        if is_a(thing, Optimizer):
+            known_optimizer(thing)
+        elif is_one_of(thing, *scheduler.BASE_CLASSES):
+            scheduler.known_scheduler(thing)
 
 
 class Parameters(Probe):
@@ -79,8 +94,9 @@ class Parameters(Probe):
 
     @unobserved
     def _read(self, roots: Sequence[torch.Tensor]) -> None:
-        _find_unknown()
         graph = self._graph = AutogradGraph(roots)
+        if self._calls <= _FIRST_CALLS:
+            _find_unknown(self.run, graph)
         if graph.cut_short:
             self.run.note_blind_spot("autograd graph", f"only the {MAX_NODES:,} operations nearest the loss are read")
         if _any_sharded():
