@@ -45,7 +45,10 @@ class Course:
         return bool(self.stages[since] - self.end > max(share * abs(self.end), 2 * self.noise))
 
     def __str__(self) -> str:
-        return f"The training loss went from {self.start:.4g} to {self.end:.4g} in {self.training.steps} steps"
+        return (
+            f"The training loss averaged {self.start:.4g} in the first 3 of {self.training.steps} steps, and "
+            f"{self.end:.4g} towards the end"
+        )
 
     def numbers(self) -> dict[str, float | None]:
         return {"first_loss": self.start, "last_loss": self.end, "steps": self.training.steps, "chance": self.chance}

@@ -74,7 +74,7 @@ KINDS = {
         given="sample_labels",
     ),
     "bad-targets": Kind(
-        "Look at how the labels are read and converted, and choose the loss that fits them.",
+        "Look for stray labels in the data, at how labels are converted, and at whether the loss fits them.",
         needs=Channel.DATA | Channel.OUTPUT,
         explains=f"{_MISTRAINED} {_UNSTABLE} run-failed swallowed-exception validation-mismatch metric-miswired",
         given="losses",
@@ -246,7 +246,7 @@ KINDS = {
         given="checkpoints",
     ),
     "resume-loses-state": Kind(
-        "Put the same objects in to_save and to_load, and load them once they have all been made.",
+        "See that the checkpoint has the state of each part, and load them all once they have been made.",
         needs=Channel.STATE | Channel.OPTIM,
         explains="scheduler-wrong-cadence not-learning",
         given="loads",

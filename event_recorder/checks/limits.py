@@ -76,12 +76,12 @@ def of_recording(reader: Reader, processes: Sequence[Evidence]) -> Iterator[Find
     if any(errors(process, "failure", "requested") for process in processes) and "raised" in outcomes:
         cuts.append("a run raised")
     if "unfinished" in outcomes and not is_live:
-        cuts.append("a run has not ended")
+        cuts.append("a run never reached its end")
     if not any(process.count("steps") for process in processes):
         cuts.append("no step was recorded")
     if cuts:
         message = f"Only part of the training was checked, as the recording is cut short: {'; '.join(cuts)}."
-        yield note("run", message, "See `event-recorder show` for how it ended.")
+        yield note("run", message, "")
 
 
 def of_screening(chosen: Sequence[Evidence], processes: Sequence[Evidence]) -> Iterator[Finding]:

@@ -25,9 +25,8 @@ def indices_of_step(run: Evidence, at: Row, *, nonfinite: bool = False) -> str:
     if batch is None:
         return ""
     if nonfinite and batch.nonfinite_indices:
-        where = "this index" if len(batch.nonfinite_indices) == 1 else "these indices"
         shown = listing(map(str, batch.nonfinite_indices), _SHOWN_INDICES)
-        return f" They are at {where} of the loader's data set: {shown}."
+        return f" The samples that hold them have these indices in the loader's data set: {shown}."
     shown = ", ".join(map(str, batch.indices[:_SHOWN_INDICES]))
     if batch.count > _SHOWN_INDICES:
         shown += f" and {batch.count - _SHOWN_INDICES:,} more, which are in the table batch_indices"

@@ -22,6 +22,7 @@ from event_recorder.reports.trace import ProcessTrace, trace_end
 from event_recorder.storage.reader import Reader
 from event_recorder.text import aligned, duration, listing, plural, printable, shorten
 from event_recorder.trace.wording import handler_name, number
+from event_recorder.views.data import data_of
 from event_recorder.views.incidents import incidents, next_step, worst_first
 from event_recorder.views.losses import objectives
 from event_recorder.views.runs import engine_labels, engine_runs
@@ -50,9 +51,9 @@ def render_markdown(recording: Reader) -> str:
         **{title: shown.pop(title) for title in ("Traceback", "Findings")},
         **shown,
         "Incidents": [line for process in processes for line in _incidents(process)],
-        "Runs": aligned(list(_runs(main))),
+        "Runs (of a nested engine, the first two)": aligned(list(_runs(main))),
         "Curves": list(_curves(main)),
-        "Batches that were recorded and finite": aligned(list(_batches(main))),
+        "Batches (of the detailed steps, where finite)": aligned(list(_batches(main))),
         "Slowest single calls": aligned([row for process in processes[:4] for row in _slowest_calls(process)]),
         "Handlers, in the order of calling": list(_handlers(main)),
         **dict(_first_steps(main)),
@@ -121,14 +122,16 @@ def _incidents(process: Evidence) -> Iterator[str]:
 def _runs(tables: Tables) -> Iterator[list[str]]:
     for run in engine_runs(tables):
         if run.start is not None and (not run.nested or run.engine_run <= 2):
+            sampler = data_of(tables, run).shuffled_by or "no sampler"
+            data = f"{run.start.data or 'data'}, shuffled by {sampler}"
             steps = f"iterations {run.first_iteration}-{run.last_iteration}" if run.steps else "no step"
             limits = f"max_epochs {run.start.max_epochs}, epoch_length {(run.end or run.start).epoch_length}"
             label = f"{engine_labels(tables)[run.engine_id]}, run {run.engine_run}"
-            yield [label, run.start.data or "", steps, limits, run.outcome, run.location or ""]
+            yield [label, data, steps, limits, run.outcome, run.location or ""]
 
 
 def _curves(tables: Tables) -> Iterator[str]:
-    yield "Each pair is an iteration, and the mean of the values up to it since the pair before."
+    yield "Each curve is cut into stretches. `40: 1.5` is a mean of 1.5 over the stretch that ends at iteration 40."
     for title, found in curves_by_title(tables).items():
         for one in found:
             stretches = np.array_split(np.arange(len(one.curve)), min(len(one.curve), _STRETCHES))

@@ -55,7 +55,7 @@ def test_a_crashed_run_is_handed_over_whole(script, cli, tmp_path):
         ("Incidents", "samples 132, 133, 134, 135"),
         ("Incidents", "Samples that were in 2 of trainer's incidents: 132, 133, 134, 135"),
         ("Curves", "Rate SGD 8: 1e-06, 16: 1e-06"),
-        ("Batches that were recorded and finite", ".. 500 batch means"),
+        ("Batches (of the detailed steps, where finite)", ".. 500 batch means"),
         ("Handlers, in the order of calling", "<lambda> 2 calls train.py:14 COMPLETED upload 1 call train.py:11"),
         ("The first step of the first engine", "model Linear float32[4, 1]"),
         ("The end of the trace", "upload (train.py:11) !! OSError"),

@@ -29,8 +29,9 @@ def failed_layer(error: BaseException) -> Row:
         return {}
     module, inputs = called_module(calls[-1])
     name = ".".join(filter(None, name_of(module, layer_names(run.models))))
+    kind = type(unwrapped(module)).__name__
     return {
-        "layer": f"{name} ({type(unwrapped(module)).__name__})",
+        "layer": name if name == kind else f"{name} ({kind})",
         "layer_inputs": described(tensor for _, tensor in inputs[:4]),
     }
 

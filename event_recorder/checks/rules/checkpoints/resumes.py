@@ -33,6 +33,8 @@ class Resume:
         why = "as nothing was loaded into it"
         if holder := self.holder(role):
             why = f"although {holder.file or 'the checkpoint'} has its state"
+        elif role and self.reads:
+            why = f"as {self.reads[-1].file or 'the checkpoint'} has no state for it"
         message = f"{self.training.engine} was resumed, but {name} starts afresh, {why}. {effect}."
         return Finding.of(severity, name, message, at=self.parts[0][0], location=self.location)
 

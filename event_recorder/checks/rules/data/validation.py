@@ -109,7 +109,7 @@ def validation_samples_are_trained_on(
             continue
         message = (
             f"{overlap.shared:,} of the {plural(evaluation.samples, 'sample')} that {evaluation.engine} scores are "
-            f"also among the first {training.samples:,} that {training.engine} trains on."
+            f"also among the {training.samples:,} that were compared of those that {training.engine} trains on."
         )
         location = evaluation.location if is_superset else training.location
         numbers = {"shared": overlap.shared, "evaluated": evaluation.samples, "trained": training.samples}

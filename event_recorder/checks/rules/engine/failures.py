@@ -51,7 +51,11 @@ def run_is_interrupted_or_recovers(run: Evidence) -> Iterator[Finding]:
         yield Finding.note(error.type, f"The script caught {_account(run, error)}", at=error)
 
 
-@rule("run-failed", hint="Look in the system's log for the out-of-memory killer, a time limit or a native crash.")
+@rule(
+    "run-failed",
+    hint="If it hung, that is the call to look at. Otherwise look in the system's log for the out-of-memory killer, a "
+    "time limit or a native crash.",
+)
 def process_is_killed(run: Evidence) -> Iterator[Finding]:
     """The process died without ending its recording, by a signal or `os._exit`. It is a warning if all its runs were
     over by then."""

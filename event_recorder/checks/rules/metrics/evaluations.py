@@ -43,6 +43,8 @@ def evaluation_does_not_improve(
             what = f"was {series.curve.values[0]:.4g} in all {len(series.curve)} runs"
         elif len(values) and chance is not None and np.median(values) <= chance:
             what = f"ended at {values[-1]:.4g}, which is no better than chance"
+            if chance > margin and values[-1] < chance / 4:
+                what += ". It is far below chance, as when the two sets number their classes differently"
         else:
             continue
         message = f"{course}, but {series.label} {what}."

@@ -36,10 +36,13 @@ def model_input_never_varies(run: Evidence, *, min_steps: int = 32) -> Iterator[
 
 @rule("unnormalised-inputs")
 def first_layer_gets_large_values(run: Evidence, *, rms: float = 20) -> Iterator[Finding]:
-    """The input of a first trainable layer has a root mean square of `rms` or more, and no normalisation layer follows
-    it. Initialisations and default learning rates assume values near 1."""
-    for row in run.rows("layer_inputs", None, pc.field("std").is_valid(), normalised_next=False):
-        if math.hypot(row.mean, row.std) >= rms:
+    """In each of a run's first steps, the input of a first trainable layer has a root mean square of `rms` or more, and
+    no normalisation layer follows it. Initialisations and default learning rates assume values near 1. One odd batch is
+    a `spike`."""
+    rows = run.rows("layer_inputs", None, pc.field("std").is_valid(), normalised_next=False)
+    for own in grouped(rows, "engine_id", "engine_run", "model", "parameter").values():
+        if all(math.hypot(row.mean, row.std) >= rms for row in own):
+            row = own[0]
             message = (
                 f"The batch reaches the first layer, {run.names([row])[0]}, with values from {row.min:.4g} to "
                 f"{row.max:.4g} (mean {row.mean:.4g}, standard deviation {row.std:.4g})."

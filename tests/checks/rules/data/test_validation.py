@@ -66,7 +66,7 @@ def test_oversampling_before_the_split(faulty):
     fit(shuffled(x[copies[:256]], y[copies[:256]]), ordered(x[copies[256:]], y[copies[256:]]))
 
 
-@faulty(LEAK, says="among the first 128")
+@faulty(LEAK, says="among the 128")
 def test_a_leak_shows_in_a_part_of_the_training_data(monkeypatch):
     monkeypatch.setattr(passes, "MOST_BATCHES", 4)
     x, y = blobs(640)

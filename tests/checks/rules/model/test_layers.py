@@ -119,3 +119,10 @@ def test_a_convolution_gets_raw_pixels():
     model = nn.Sequential(nn.Conv1d(1, 4, 6), nn.Flatten())
     pixels = (128 + 64 * x).clamp(0, 255).byte()
     fit(model, lambda x, y: F.cross_entropy(model(x[:, None].float()), y), loader(pixels, y), epochs=1)
+
+
+@healthy(layers.first_layer_gets_large_values)
+def test_one_of_the_first_batches_is_odd():
+    data = batches()
+    data[1] = Batch(data[1].x * 300, data[1].y)
+    Lab().fit(1, data)
