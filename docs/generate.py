@@ -23,7 +23,7 @@ from event_recorder.checks import KINDS, builtin_rules, run_checks
 from event_recorder.checks.explain import describe
 from event_recorder.cli.watch import as_table
 from event_recorder.reports.status import Status, finding_lines
-from event_recorder.schema import COMMON, TABLES, Column, channel_names
+from event_recorder.schema import COMMON, EVIDENCE_TABLES, MAIN_TABLES, Column, Table, channel_names
 
 DOCS = Path(__file__).absolute().parent
 TYPES = {"int": "integer", "ints": "integer list", "bool": "boolean", "time": "timestamp"}
@@ -34,16 +34,32 @@ def columns(listed: tuple[Column, ...]) -> list[str]:
     return ["| Column | Type | Meaning |", "|---|---|---|", *rows, ""]
 
 
-def tables_page() -> str:
-    lines = ["# Tables", "", "<!-- Written by `make docs` from event_recorder/schema/. -->", ""]
+def tables_page(title: str, introduction: str, tables: dict[str, Table], ending: list[str]) -> str:
+    lines = [f"# {title}", "", "<!-- Written by `make docs` from event_recorder/schema/. -->", "", introduction, ""]
     lines += ["| Table | Channel | One row for each |", "|---|---|---|"]
-    for name, table in TABLES.items():
+    for name, table in tables.items():
         channels = " or ".join(f"`{channel}`" for channel in channel_names(table.channel))
         lines.append(f"| [`{name}`](#{name}) | {channels} | {table.row} |")
-    lines += ["", "## In every table", "", *columns(COMMON)]
-    for name, table in TABLES.items():
+    lines += ["", *ending]
+    for name, table in tables.items():
         lines += [f"## {name}", "", *columns(table.own + table.measured)]
     return "\n".join(lines)
+
+
+def pages() -> dict[str, str]:
+    main = (
+        "These keep their names and columns. [The guide](guides/pandas.md) shows how they join."
+        "\nThe checks also work from [evidence tables](evidence.md)."
+    )
+    evidence = (
+        "The checks and views work from these, and they are free to change between releases.\n"
+        "They also have the columns that are [in every table](tables.md#in-every-table)."
+    )
+    return {
+        "tables.md": tables_page("Main tables", main, MAIN_TABLES, ["## In every table", "", *columns(COMMON)]),
+        "evidence.md": tables_page("Evidence tables", evidence, EVIDENCE_TABLES, []),
+        "checks.md": checks_page(),
+    }
 
 
 def checks_page() -> str:
@@ -62,6 +78,7 @@ def draw(folder: Path) -> None:
         python(f"{name}.py", IGNITE_DEV_DEBUG="1", IGNITE_DEV_DEBUG_RUN=name)
         python("-m", "event_recorder", "graph", "-o", DOCS / "images" / picture)
     python("-m", "event_recorder", "report")
+    subprocess.run(["dot", "-Tpng", "tables.dot", "-o", "tables.png"], cwd=DOCS / "images", check=True)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1050, "height": 1305})
@@ -92,13 +109,14 @@ def draw_watch(folder: Path) -> None:
 
 
 def run_notebooks(folder: Path) -> None:
+    shutil.copytree(DOCS.parent / "analysis" / "examples", folder / "examples")
     for path in DOCS.parent.glob("analysis/*.ipynb"):
         nbformat.write(nbclient.execute(nbformat.read(path, 4), cwd=str(folder), record_timing=False), path)
 
 
 if __name__ == "__main__":
-    (DOCS / "tables.md").write_text(tables_page())
-    (DOCS / "checks.md").write_text(checks_page(), "utf-8")
+    for name, text in pages().items():
+        (DOCS / name).write_text(text, "utf-8")
     if sys.argv[1:] == ["pages"]:
         sys.exit()
     with tempfile.TemporaryDirectory() as temporary:

@@ -1,5 +1,6 @@
 """The README, the pages under docs/ and the notebooks say what is so: their examples run, and their lists are whole."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -13,10 +14,9 @@ import pytest
 import event_recorder as er
 from event_recorder.cli.parser import parse
 from event_recorder.settings import VARIABLES
-from tests.support import needs
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def page(name):
@@ -33,26 +33,21 @@ def python_in(name):
 
 def test_examples_that_read_a_recording(script):
     script(page("analysis/examples/train.py"))
-    names = ("README.md", "docs/recording.md", "docs/handlers.md", "docs/checks.md", "docs/analysis.md")
+    names = ("README.md", "docs/recording.md", "docs/checks.md", "docs/debugging.md")
     examples = [block for name in names for block in python_in(name) if "def test_" not in block]
-    assert "Accuracy.completed" in script("\n".join(examples), on=None).stdout
-
-
-def test_debugging_examples(script):
-    training, replay = python_in("docs/debugging.md")
-    assert script(training, on=None).stderr.count("gradients  norm") == 2
-    script(training.replace("lr=0.1", "lr=1e12"), SAVE="nonfinite", DIR="diverged")
-    script(training + replay, on=None)
+    assert "output: float = 0.5" in script("\n".join(examples), on=None).stderr
 
 
 def test_testing_examples(pytester):
-    source = "\n".join([*python_in("docs/testing.md"), *(b for b in python_in("README.md") if "def test_" in b)])
+    source = "\n".join(
+        [*python_in("docs/guides/test-handlers.md"), *(b for b in python_in("README.md") if "def test_" in b)]
+    )
     first, second = (f"    trainer.add_event_handler(Events.EPOCH_COMPLETED, {f})\n" for f in ("validate", "save_best"))
     pytester.makepyfile(test_right=source, test_wrong=source.replace(first + second, second + first))
     result = pytester.runpytest_subprocess("test_right.py", "test_wrong.py::test_validation_comes_before_saving")
     result.assert_outcomes(passed=source.count("def test_"), failed=1)
-    (failure,) = blocks(page("docs/testing.md"), "text")
-    for line in failure.split("Handlers:")[0].splitlines():
+    (failure,) = blocks(page("docs/guides/test-handlers.md"), "text")
+    for line in failure.splitlines():
         assert line in result.stdout.str()
 
 
@@ -61,10 +56,10 @@ def test_the_recipes_for_a_table_a_probe_and_a_check(script, tmp_path):
     package = Path(shutil.copytree(ROOT / "event_recorder", tmp_path / "event_recorder"))
     for file, old, new in (
         ("schema/engine.py", "EVIDENCE = (\n", f"EVIDENCE = (\n{table},"),
-        ("probes/__init__.py", "_MODULES = (\n", '_MODULES = (\n"seeds",'),
+        ("probes/__init__.py", "_MODULES = (\n", '_MODULES = (\n"process.seeds",'),
     ):
         (package / file).write_text((package / file).read_text().replace(old, new))
-    (package / "probes" / "seeds.py").write_text(probe)
+    (package / "probes" / "process" / "seeds.py").write_text(probe)
     (package / "checks" / "rules" / "reseeding.py").write_text(check)
     source = """
         import event_recorder as er, torch
@@ -82,22 +77,45 @@ def test_the_recipes_for_a_table_a_probe_and_a_check(script, tmp_path):
     assert "iteration 1, in the seed: 7" in printed
 
 
-@needs("torch", "2.13", "the version that the README shows")
-def test_the_readme_shows_real_output(script, cli, tmp_path):
-    def plain(text):  # without folders and numbers, which vary by machine
-        return re.sub(r"\S*\w\.py|[\d.]*\d", "", " ".join(text.split())).split()
+def test_the_readme_shows_the_output_of_the_spike_guide():
+    (replayed,) = blocks(page("README.md"), "text")
+    assert replayed in page("docs/guides/spike.md")
 
-    trace, findings = blocks(page("README.md"), "text")
-    script(page("analysis/examples/train.py"))
-    assert plain(cli("trace", tmp_path / "ignite_debug")[1])[: len(plain(trace))] == plain(trace)
-    script(page("analysis/examples/faulty.py"))
-    assert plain(cli("check", tmp_path / "ignite_debug")[1].rpartition("Checked")[0]) == plain(findings)
+
+def documented_calls():
+    """Each `name(...)` in the pages' running text whose name is public, with its function and its arguments."""
+    owners = {"er": er, "event_recorder": er, "analysis": er.analysis, "recording": er.Recording}
+    public = {name: getattr(one, name) for one in (er, er.testing, er.analysis) for name in one.__all__}
+    public = {name: one for name, one in vars(er.Recording).items() if name[0] != "_"} | public
+    for path in PAGES:
+        for owner, name, text in re.findall(r"`(?:(\w+)\.)?(\w+)\(([^`]*)\)`", path.read_text()):
+            function = getattr(owners[owner], name) if owner in owners else None if owner else public.get(name)
+            if inspect.isfunction(function):
+                arguments = re.findall(r'(?:[^,"([]|"[^"]*"|[([][^])]*[])])+', text)
+                yield f"{path.name}: {name}({text})", function, [one.strip() for one in arguments]
+
+
+def test_documented_signatures_fit_the_code():
+    calls = list(documented_calls())
+    assert len(calls) > 50
+    for text, function, arguments in calls:
+        parameters = inspect.signature(function).parameters
+        positional = [name for name, one in parameters.items() if one.kind is one.POSITIONAL_OR_KEYWORD]
+        names = [argument.partition("=")[0] for argument in arguments]
+        keywords = [name for name, argument in zip(names, arguments, strict=True) if "=" in argument]
+        if "*" in names:
+            assert [name for name in names if name != "*"] == list(parameters), text
+        elif names[:1] in (["recording"], ["recordings"]) and positional[0] != "self":  # a whole signature
+            assert names[1:] == positional[1 : len(names)], text
+        given = ["self"] * ("self" in parameters) + [name for name in names if name not in (*keywords, "...")]
+        if "*" not in names:
+            inspect.signature(function).bind_partial(*given, **dict.fromkeys(keywords))
 
 
 def test_commands_and_variables_are_valid():
     lines = [line for path in PAGES for block in blocks(path.read_text(), "sh") for line in block.splitlines()]
     assert len(lines) > 20
-    for words in (shlex.split(line, comments=True) for line in lines):
+    for words in (shlex.split(line.removesuffix("&"), comments=True) for line in lines):
         if words[0] == "event-recorder":
             parse(words[1:])
         for name, _, value in (word.partition("=") for word in words if word.startswith("IGNITE_")):
@@ -107,11 +125,11 @@ def test_commands_and_variables_are_valid():
 def test_the_lists_are_whole():
     recording = page("docs/recording.md")
     assert re.findall(r"^\| `(IGNITE_\w+)` \|", recording, re.MULTILINE) == list(VARIABLES)
-    assert page("docs/checks.md") == runpy.run_path(ROOT / "docs" / "generate.py")["checks_page"](), "run make docs"
     for module in (er, er.testing, er.analysis):
         row = re.search(rf"^\| `{module.__name__}` \|(.*)", recording, re.MULTILINE)[1]
         assert sorted(re.findall(r"`(\w+)`", row)) == sorted(module.__all__)
-    assert page("docs/tables.md") == runpy.run_path(ROOT / "docs" / "generate.py")["tables_page"](), "run make docs"
+    for name, text in runpy.run_path(ROOT / "docs" / "generate.py")["pages"]().items():
+        assert page(f"docs/{name}") == text, "run make docs"
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
@@ -127,5 +145,6 @@ def test_links_lead_somewhere(path):
 @pytest.mark.parametrize("name", ["tour", "slow", "nan", "sweep"])
 def test_notebooks_run(name, tmp_path):
     notebook = nbformat.read(ROOT / "analysis" / f"{name}.ipynb", 4)
+    shutil.copytree(ROOT / "analysis" / "examples", tmp_path / "examples")
     nbclient.execute(notebook, cwd=tmp_path, timeout=240)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")

@@ -28,7 +28,7 @@ def bare(iterations: int = ITERATIONS) -> None:
 
 
 def recorded(level: str | None) -> None:
-    with tempfile.TemporaryDirectory() as folder, er.record(folder, level=level):
+    with tempfile.TemporaryDirectory() as folder, er.record(folder, level=level, every="auto"):
         bare()
 
 

@@ -24,7 +24,7 @@ def nothing(trainer: Engine, model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def recorder(trainer: Engine, model: nn.Module) -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder, er.record(folder):
+    with tempfile.TemporaryDirectory() as folder, er.record(folder, every="auto"):
         yield
 
 

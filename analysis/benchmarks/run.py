@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from event_recorder.stats.kernel import backend
 
-SUITES = ("dispatch", "models", "inspection", "footprint", "reading", "files", "checking", "watching")
+SUITES = ("dispatch", "models", "footprint", "reading", "files", "checking", "watching")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SUITES):

@@ -136,7 +136,7 @@ LIBRARIES = r"(torch|ignite|numpy|random|sys|threading|warnings)\b"
 
 
 def test_the_docs_list_every_patch():
-    page = (Path(__file__).parents[2] / "docs" / "recording.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "guarantees.md").read_text("utf-8")
     table = page.partition("## What is patched")[2].partition("\n## ")[0]
     assert [name for _, name in patched() if not re.search(rf"[`.]{name}`", table)] == []
 
