@@ -104,3 +104,6 @@ def torchrun(*options):
     """The interpreter's arguments that launch two ranks on loopback."""
     address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return ["-m", "torch.distributed.run", "--nproc-per-node=2", *address, *options]
+
+
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
 import event_recorder as er
-from tests.support import needs, rows
+from tests.support import needs, needs_torchscript, rows
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 DTYPES = [dtype for dtype in DTYPES if "qint" not in str(dtype) and "quint" not in str(dtype)]
@@ -165,6 +165,7 @@ def test_a_loss_of_a_tensor_subclass_is_one_call(recording):
     assert recording.row_count("losses") == 1
 
 
+@needs_torchscript
 def test_frozen_torchscript_and_odd_fields_are_recorded_in_full(recording):
     frozen, odd = torch.jit.freeze(torch.jit.script(nn.Linear(4, 2).eval())), nn.Linear(4, 2)
     odd.mode = np.array([0.5, 1.5])

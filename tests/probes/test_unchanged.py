@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import event_recorder as er
-from tests.support import idle, needs, rows
+from tests.support import idle, needs, needs_torchscript, rows
 
 
 def unchanged(program, **options):
@@ -198,6 +198,7 @@ def test_a_users_scheduler_class_is_pickled_without_our_patches(recording):
 
 
 @needs("torch", "2.3", "a function below `backward` that can be patched")
+@needs_torchscript
 def test_torchscript_still_knows_backward_and_grad():
     def differentiate(values):
         torch.autograd.backward([values.sum()])

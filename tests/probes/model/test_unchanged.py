@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 import event_recorder as er
 from event_recorder.introspect.python import tracing
-from tests.support import needs, recorded, rows, run_steps
+from tests.support import needs, needs_torchscript, recorded, rows, run_steps
 
 
 @pytest.fixture(autouse=True)
@@ -206,6 +206,7 @@ def test_an_interrupted_step_leaves_no_hook():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@needs_torchscript
 def test_tracing_a_model_inside_a_step_records_none_of_our_operations():
     model, graphs = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), []
 
