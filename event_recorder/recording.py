@@ -1,14 +1,12 @@
 """`Recording`: one run's tables, with the assertions and diagnoses that work on them."""
 
-import html
 import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
-import pyarrow as pa
 
 from event_recorder.checks import Findings, Rule, run_checks
 from event_recorder.checks.config import Config, Thresholds
@@ -21,10 +19,7 @@ from event_recorder.reports.html import render_report
 from event_recorder.reports.markdown import render_markdown
 from event_recorder.reports.trace import chosen_handlers, trace
 from event_recorder.schema import STORED, TABLES
-from event_recorder.settings import TagValue, environment, parse_directory
-from event_recorder.storage.manifest import Manifest
-from event_recorder.storage.read.processes import Process
-from event_recorder.storage.read.query import Filters
+from event_recorder.settings import TagValue, parse_directory
 from event_recorder.storage.reader import Attempt, Reader, list_runs
 from event_recorder.testing import assertions, gradients, order, outline, parameters
 from event_recorder.testing.selectors import Counts
@@ -36,18 +31,13 @@ AnyPath: TypeAlias = str | os.PathLike[str]
 Baselines: TypeAlias = "Recording | AnyPath | Iterable[Recording | AnyPath]"
 
 
-class Recording:
+class Recording(Reader):
     """A run, finished, dead or still going. Each table is an attribute: a DataFrame ordered by process and `seq`."""
-
-    def __init__(self, path: Path, attempt: Attempt = "latest") -> None:
-        self.reader = Reader(path, attempt)
-
-    # Reading
 
     @property
     def path(self) -> Path:
         """The run folder."""
-        return self.reader.folder.path
+        return self.folder.path
 
     @property
     def name(self) -> str:
@@ -59,39 +49,6 @@ class Recording:
         """What `record(tags=)` or `IGNITE_DEV_DEBUG_TAGS` gave."""
         return {name: value for manifest in self.manifests for name, value in manifest.tags.items()}
 
-    @property
-    def manifests(self) -> list[Manifest]:
-        """For each process: what ran, with which settings, and how it ended."""
-        return self.reader.manifests
-
-    def processes(self) -> list[Process]:
-        """Each process's manifest, and whether it is alive, has ended or died."""
-        return self.reader.processes()
-
-    def table(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> pd.DataFrame:
-        """Reads only the columns and parts that it needs. `filters` is as in `pandas.read_parquet`."""
-        return self.reader.table(name, columns, filters)
-
-    def arrow(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> pa.Table:
-        """As `table`, in Arrow."""
-        return self.reader.arrow(name, columns, filters)
-
-    def chunks(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> Iterator[pa.Table]:
-        """As `arrow`, one part at a time, for a table that is larger than memory."""
-        return self.reader.chunks(name, columns, filters)
-
-    def row_count(self, name: str) -> int:
-        """The length of a table, without reading its rows."""
-        return self.reader.row_count(name)
-
-    def gaps(self) -> list[str]:
-        """What is known to be missing, a sentence each."""
-        return self.reader.gaps()
-
-    def pinned(self) -> Reader:
-        """A reader of the run as it is now, so that several reads of a live run agree."""
-        return self.reader.pinned()
-
     def __getattr__(self, name: str) -> pd.DataFrame:
         if name in STORED:
             return self.table(name)
@@ -102,20 +59,15 @@ class Recording:
 
     def __repr__(self) -> str:
         try:
-            return "\n".join(overview.brief(self.reader))
+            return "\n".join(overview.brief(self))
         except RecordingError as error:
             return f"<Recording: {error}>"
-
-    def _repr_html_(self) -> str:
-        title, *lines = map(html.escape, repr(self).splitlines())
-        tables = lines.pop() if lines else ""
-        return f"<div><b>{title}</b><pre>{'<br>'.join(lines)}</pre><small>{tables}</small></div>"
 
     # Views, which a notebook displays in place
 
     def show(self) -> PlainText:
         """The text of `event-recorder show`."""
-        return PlainText("\n".join(overview.describe(*overview.summarise(self.reader))))
+        return PlainText("\n".join(overview.describe(*overview.summarise(self))))
 
     def trace(
         self,
@@ -129,35 +81,35 @@ class Recording:
     ) -> PlainText:
         """The text of `event-recorder trace`, with its options."""
         only = chosen_handlers(engine, event, handler, iterations)
-        return PlainText("\n".join(trace(self.reader, fold=not all, only=only, last=last)))
+        return PlainText("\n".join(trace(self, fold=not all, only=only, last=last)))
 
     def report(self, path: AnyPath | None = None) -> Page | PlainText:
         """The page of `event-recorder report`, also written to `path` if one is given. A `.md` file gets Markdown."""
-        is_markdown = path is not None and Path(path).suffix.lower() in (".md", ".markdown")
-        report = PlainText(render_markdown(self.reader)) if is_markdown else Page(render_report(self.reader))
+        is_markdown = Path(path or "").suffix.lower() in (".md", ".markdown")
+        report = PlainText(render_markdown(self)) if is_markdown else Page(render_report(self))
         if path is not None:
-            parse_directory(path).write_text(str(report), "utf-8")
+            parse_directory(path).write_text(report, "utf-8")
         return report
 
     # Assertions
 
     def sequence(self, engine: object = None) -> list[str]:
         """The names of the events in order: of all engines, or of one given as an object or a name."""
-        return assertions.sequence(self.reader, engine)
+        return assertions.sequence(self, engine)
 
     def count(self, selector: object) -> int:
-        return assertions.count(self.reader, selector)
+        return assertions.count(self, selector)
 
     def outline(self) -> str:
         """The run as indented text with loops folded, and no times, addresses or paths."""
-        return outline.outline(self.reader)
+        return outline.outline(self)
 
     def assert_count(self, selector: object, n: int, *, each: str | None = None, engine: object = None) -> None:
         """The selector occurs `n` times in all, or in every epoch or iteration, as for `assert_order`."""
-        assertions.assert_count(self.reader, selector, n, each, engine)
+        assertions.assert_count(self, selector, n, each, engine)
 
     def assert_never(self, selector: object) -> None:
-        assertions.assert_count(self.reader, selector, 0)
+        assertions.assert_count(self, selector, 0)
 
     def assert_order(self, *selectors: object, each: str | None = None, engine: object = None) -> None:
         """Each selector occurs after the one before it, and not already before that one.
@@ -165,26 +117,26 @@ class Recording:
         With `each="epoch"` or `"iteration"` this must hold in every epoch or iteration of `engine` (by default the
         outermost), the rows of the engines nested in it included.
         """
-        order.assert_order(self.reader, selectors, each, engine)
+        order.assert_order(self, selectors, each, engine)
 
     def assert_followed_by(self, a: object, b: object) -> None:
         """`a` occurs, and each `a` is followed by a `b` before the next `a`."""
-        order.assert_followed_by(self.reader, (a, b))
+        order.assert_followed_by(self, (a, b))
 
     def assert_gradients_finite(self) -> None:
-        gradients.assert_gradients_finite(self.reader)
+        gradients.assert_gradients_finite(self)
 
     def assert_gradients_flow(self, *name_patterns: str) -> None:
         """Each matching parameter (by default, each trainable one) had a non-zero gradient at some step."""
-        gradients.assert_gradients_flow(self.reader, name_patterns)
+        gradients.assert_gradients_flow(self, name_patterns)
 
     def assert_parameters_changed(self, *name_patterns: str, epoch: Counts = None, engine: object = None) -> None:
         """Each matching parameter (by default, each trainable one) changed in each chosen epoch, or else in any."""
-        parameters.assert_parameters_changed(self.reader, name_patterns, epoch, engine)
+        parameters.assert_parameters_changed(self, name_patterns, epoch, engine)
 
     def assert_parameters_frozen(self, *name_patterns: str, epoch: Counts = None, engine: object = None) -> None:
         """No matching parameter changed in the chosen epochs, or else in any: by an optimizer or in another way."""
-        parameters.assert_parameters_frozen(self.reader, name_patterns, epoch, engine)
+        parameters.assert_parameters_frozen(self, name_patterns, epoch, engine)
 
     # Diagnosis
 
@@ -200,7 +152,7 @@ class Recording:
         """What is wrong with the training, the worst first. `checks.run_checks` describes the arguments."""
         if baseline is None:
             baseline = Config.load(all_rules(rules)).baseline or None
-        return self._check(ignore, rules=rules, baseline=baseline, fail_on=fail_on, thresholds=thresholds)
+        return self._check(ignore, baseline, rules=rules, fail_on=fail_on, thresholds=thresholds)
 
     def _check(self, ignore: str | Iterable[str], baseline: "Baselines | None" = None, **options: Any) -> Findings:
         good = None if baseline is None else without(baselines_in(baseline), self)
@@ -213,7 +165,7 @@ class Recording:
         """
         if failures := self._check(ignore, **options).failures:
             raise AssertionError("\n\n".join(["Expected healthy training.", *map(str, failures)]))
-        if not any(len(part) for part in self.chunks("steps", ["seq"])):
+        if not self.row_count("steps"):
             raise AssertionError("assert_healthy has nothing to look at: no step was recorded.")
 
     def diff(
@@ -226,20 +178,20 @@ class Recording:
         ignore: Collection[str] = (),
     ) -> Difference:
         """The first point where this run and `other` part. `ranks=(0, 1)` compares one rank of each."""
-        return diff(self.reader, other.reader, rtol=rtol, atol=atol, ranks=ranks, ignore=ignore)
+        return diff(self, other, rtol=rtol, atol=atol, ranks=ranks, ignore=ignore)
 
 
 def load(path: AnyPath | None = None, *, attempt: Attempt = "latest") -> Recording:
     """Open a run folder, or the newest run in a folder of runs (by default, where the variables would record)."""
-    recording = Recording(list_runs(environment().folder_of_runs if path is None else path)[0], attempt)
-    recording.reader.warn_of_gaps()
+    recording = Recording(list_runs(path)[0], attempt)
+    recording.warn_of_gaps()
     return recording
 
 
 def load_all(folder: AnyPath | None = None) -> list[Recording]:
     """The runs in a folder, oldest first. One that cannot be opened is left out, with a warning."""
     recordings, errors = [], []
-    for path in reversed(list_runs(environment().folder_of_runs if folder is None else folder)):
+    for path in reversed(list_runs(folder)):
         try:
             recordings.append(load(path))
         except (RecordingError, OSError) as error:

@@ -1,6 +1,7 @@
 """Wording shared by everything that prints or stores text."""
 
 import re
+import textwrap
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -65,3 +66,10 @@ def nearest(name: str, known: Iterable[str]) -> str:
     if close:
         return f"Did you mean {listing(by_case[match] for match in close)}?"
     return f"Known: {listing(by_case.values(), 8)}." if by_case else "There are none."
+
+
+def wrap(text: str, width: int = 110, first: str = "", later: str = "  ") -> list[str]:
+    """Lines with these indents. A path or an option is never split, so that it can be copied."""
+    return textwrap.wrap(
+        text, width, initial_indent=first, subsequent_indent=later, break_long_words=False, break_on_hyphens=False
+    )

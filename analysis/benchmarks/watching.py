@@ -43,7 +43,7 @@ def refresh(training: subprocess.Popen[str], status: Status) -> None:
 
 
 def first_look(folder: Path) -> None:
-    Status(er.load(folder).reader).look()
+    Status(er.load(folder)).look()
 
 
 def main() -> None:
@@ -54,7 +54,7 @@ def main() -> None:
             folder = Path(temporary, str(length))
             trainings.append(subprocess.Popen([sys.executable, "-c", TRAINING, folder, str(length)], **pipes))
             trainings[-1].stdout.readline()
-            contenders[f"refresh {length}"] = partial(refresh, trainings[-1], Status(er.load(folder).reader))
+            contenders[f"refresh {length}"] = partial(refresh, trainings[-1], Status(er.load(folder)))
             contenders[f"first {length}"] = partial(first_look, folder)
         times = interleaved(contenders, 15)
         for training in trainings:

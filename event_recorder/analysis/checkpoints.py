@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
-from event_recorder.storage.reader import Readable
+from event_recorder.storage.reader import Reader
 
 _COLUMNS = ["file", "folder", "saver", "score", "score_name", "epoch", "iteration", "holds", "weights", "global_rank"]
 
 
-def kept_checkpoints(recording: Readable) -> pd.DataFrame:
+def kept_checkpoints(recording: Reader) -> pd.DataFrame:
     """A row for each file that was saved and not removed again, oldest first.
 
     `epoch` and `iteration` are the outermost engine's, and null for a file that was saved outside any run.

@@ -10,7 +10,6 @@ import pandas as pd
 
 from event_recorder.compare.sweep import (
     OWN_COLUMNS,
-    Checkable,
     Entry,
     all_keys,
     differing_arguments,
@@ -20,10 +19,11 @@ from event_recorder.compare.sweep import (
     same_value,
 )
 from event_recorder.errors import RecordingWarning, SettingError
+from event_recorder.storage.reader import Reader
 from event_recorder.views.settings import Setting
 
 
-def compare(recordings: Iterable[Checkable] | Mapping[str, Checkable], *, check: bool = True) -> pd.DataFrame:
+def compare(recordings: Iterable[Reader] | Mapping[str, Reader], *, check: bool = True) -> pd.DataFrame:
     """One row for each run: how it ended, its results, its findings, its tags, and the settings that differ.
 
     The index is the run's name, or its key in a mapping. `check=False` leaves out the findings, which take most of
@@ -31,7 +31,9 @@ def compare(recordings: Iterable[Checkable] | Mapping[str, Checkable], *, check:
     """
     if isinstance(recordings, str | Path) or not isinstance(recordings, Iterable):
         raise SettingError(f"compare takes several recordings, as from load_all(), not a {type(recordings).__name__}")
-    named = recordings.items() if isinstance(recordings, Mapping) else [(one.path.name, one) for one in recordings]
+    named = (
+        recordings.items() if isinstance(recordings, Mapping) else [(one.folder.path.name, one) for one in recordings]
+    )
     entries = [entry_of(recording, name, check=check) for name, recording in named]
     for entry in entries:
         if entry.error is not None:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from event_recorder.errors import SettingError
 from event_recorder.schema import ITERATION_EVENTS, TABLES
 from event_recorder.storage.read.query import Filters
-from event_recorder.storage.reader import Readable, to_pandas
+from event_recorder.storage.reader import Reader, to_pandas
 from event_recorder.text import nearest
 from event_recorder.views import incidents as incident_views
 from event_recorder.views.devices import waiting
@@ -30,7 +30,7 @@ _PLACE = ["process", "global_rank", "engine", *RUN, "epoch", "iteration"]
 _PARAMETER_STEP = [*_PLACE, "optimizer", "optimizer_id", "model", "parameter"]
 
 
-def _per_process(recording: Readable, frame_of: Callable[[Tables], pd.DataFrame], engine: str | None) -> pd.DataFrame:
+def _per_process(recording: Reader, frame_of: Callable[[Tables], pd.DataFrame], engine: str | None) -> pd.DataFrame:
     """The frames of all processes, with `process` and `global_rank` in front."""
     processes = each_process(recording)
     _require_engine(processes, engine)
@@ -53,7 +53,7 @@ def _require_engine(processes: list[Tables], engine: object) -> None:
         raise SettingError(f"no engine is called {engine!r}. {nearest(engine, known)}")
 
 
-def iterations(recording: Readable, engine: str | None = None) -> pd.DataFrame:
+def iterations(recording: Reader, engine: str | None = None) -> pd.DataFrame:
     """One row for each iteration of the outermost engines, or of the one named. Join it on `ITERATION_KEY`.
 
     `lr` is that of the first parameter group to step, and `grad_norm` covers all the optimizers that stepped.
@@ -87,7 +87,7 @@ def _iterations(tables: Tables, engine: str | None) -> pd.DataFrame:
     return rows
 
 
-def incidents(recording: Readable) -> pd.DataFrame:
+def incidents(recording: Reader) -> pd.DataFrame:
     """One row for each step that raised, turned non-finite, or whose loss or gradient norm leapt.
 
     `kind` is `error`, `non-finite` or `spike`. `quantity` names the first number that went wrong, with its `value`
@@ -105,7 +105,7 @@ def _incidents(tables: Tables) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).astype({"value": float, "usual": float})
 
 
-def time_breakdown(recording: Readable, engine: str | None = None) -> pd.DataFrame:
+def time_breakdown(recording: Reader, engine: str | None = None) -> pd.DataFrame:
     """Seconds in each epoch: `data_s`, `step_s`, `handlers_s` and `other_s`, which add up to `wall_s`.
 
     It covers the outermost engines, so that an evaluator counts once, as the handler that runs it. Name an `engine`
@@ -114,7 +114,7 @@ def time_breakdown(recording: Readable, engine: str | None = None) -> pd.DataFra
     return _per_process(recording, lambda tables: epoch_times(tables, engine), engine)
 
 
-def handler_times(recording: Readable) -> pd.DataFrame:
+def handler_times(recording: Reader) -> pd.DataFrame:
     """Each handler on each event, the slowest first. `self_s` leaves out the engines it ran and the events it fired."""
     times = _per_process(recording, _handler_times, None)
     return times.sort_values("total_s", ascending=False, kind="stable", ignore_index=True)
@@ -136,7 +136,7 @@ def _handler_times(tables: Tables) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).astype(_HANDLER_TYPES)
 
 
-def stragglers(recording: Readable) -> pd.DataFrame:
+def stragglers(recording: Reader) -> pd.DataFrame:
     """Each rank's seconds by part, and how often and by how much it was the last to reach a step.
 
     The ranks wait for each other inside the step, so step time hides a straggler; `late_s` shows it. It is the time
@@ -157,7 +157,7 @@ def stragglers(recording: Readable) -> pd.DataFrame:
     return ranks.sort_values("late_s", ascending=False).reset_index()
 
 
-def gradient_flow(recording: Readable, filters: Filters = None) -> pd.DataFrame:
+def gradient_flow(recording: Reader, filters: Filters = None) -> pd.DataFrame:
     """Each parameter's gradient at each step. `rms`, the norm for each element, compares layers of any size."""
     columns = [*_PARAMETER_STEP, "numel", "has_grad", "norm", "max_abs", "nonfinite"]
     rows = recording.pinned().table("grad_stats", columns, filters)
@@ -168,7 +168,7 @@ def gradient_rms(rows: pd.DataFrame) -> pd.Series:
     return pd.Series(floats(rows.norm) / np.sqrt(np.maximum(floats(rows.numel), 1)), rows.index)
 
 
-def update_ratios(recording: Readable, filters: Filters = None) -> pd.DataFrame:
+def update_ratios(recording: Reader, filters: Filters = None) -> pd.DataFrame:
     """Each parameter's update relative to its weights, at each step. It needs the `updates` channel."""
     rows = recording.pinned().table("update_stats", [*_PARAMETER_STEP, "weight_norm", "update_norm"], filters)
     return rows.assign(ratio=update_ratio(rows))
@@ -178,7 +178,7 @@ def update_ratio(rows: pd.DataFrame) -> pd.Series:
     return rows.update_norm / rows.weight_norm.where(rows.weight_norm > 0)
 
 
-def layers(recording: Readable, engine: str | None = None, iteration: int | None = None) -> pd.DataFrame:
+def layers(recording: Reader, engine: str | None = None, iteration: int | None = None) -> pd.DataFrame:
     """One row for each call of a module in an inspected step: of all engines, or of the one named.
 
     It has the columns of the `layers` table, with `name` (`model.layer`) and `is_leaf` (it called no other module).

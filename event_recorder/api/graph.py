@@ -15,7 +15,7 @@ def graph(source: Any) -> WorkflowGraph:
     An engine's graph is inferred from the source of its handlers; none of them is called.
     """
     if isinstance(source, Recording):
-        return graph_of(source.reader)
+        return graph_of(source)
     if not hasattr(source, "add_event_handler"):
         raise TypeError(f"graph() needs an Ignite engine or a Recording, not {type(source).__name__}")
     from event_recorder.probes.engine.registrations import survey

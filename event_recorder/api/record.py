@@ -17,6 +17,7 @@ from event_recorder.runtime.session import Session
 from event_recorder.schema import Channel
 from event_recorder.selection import Handlers, Ranges
 from event_recorder.settings import Settings, parse_directory, parse_every, parse_level, parse_run, parse_tags
+from event_recorder.storage.folder import RunFolder
 
 if TYPE_CHECKING:
     from event_recorder.recording import Recording
@@ -87,13 +88,13 @@ def record(
 
 def _take_back(recording: "Recording", manifest: "Manifest") -> None:
     """A job's rank that recorded nothing leaves no trace. Its `Recording` stays readable, from a temporary folder."""
-    folder = recording.reader.folder
+    folder = recording.folder
     root = Path(tempfile.mkdtemp(prefix="event-recorder-"))
     weakref.finalize(recording, _remove, root, os.getpid())
     with tolerating(OSError):
         (root / folder.path.name).mkdir()
         shutil.move(folder.manifest(manifest.process), root / folder.path.name)
-        recording.reader = type(recording.reader)(root / folder.path.name)
+        recording.folder = RunFolder(root / folder.path.name)
 
 
 def _remove(folder: Path, owner: int) -> None:

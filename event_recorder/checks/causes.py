@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from event_recorder.checks.findings import Finding, led_to, worst
+from event_recorder.checks.findings import SEVERITIES, Finding, led_to
 from event_recorder.checks.registry import Rule
 
 #: A cause may first show a little after its effect: a stale gradient needs a second step.
@@ -62,17 +62,14 @@ def _in_order(cause: Finding, effect: Finding) -> bool:
 
 
 def _with_effects(cause: Finding, effects: list[Finding]) -> Finding:
-    if not effects:
-        return cause
-    message = cause.message + led_to([effect for effect in effects if effect.severity != "note"])
-    severity = worst(finding.severity for finding in (cause, *effects))
-    return replace(cause, severity=severity, message=message, effects=tuple(effects))
+    worst = min((finding.severity for finding in (cause, *effects)), key=SEVERITIES.index)
+    return replace(cause, severity=worst, message=cause.message + led_to(effects), effects=tuple(effects))
 
 
 def with_ruled_out(symptom: Finding, kinds: list[str]) -> Finding:
     """Say which causes were looked for and not found."""
     if not kinds:
         return symptom
-    effects = led_to([effect for effect in symptom.effects if effect.severity != "note"])
+    effects = led_to(symptom.effects)
     message = f"{symptom.message.removesuffix(effects)} Ruled out: {', '.join(kinds)}.{effects}"
     return replace(symptom, message=message, evidence={**symptom.evidence, "ruled_out": kinds})

@@ -91,9 +91,7 @@ class Config:
             kind = parse_kind(given_kind, self.rules)
             known = {name for rule in self.rules if rule.kind == kind for name in rule.thresholds}
             for given_name, value in values.items():
-                name = given_name
-                if name not in known:
-                    name = _word(name).replace("-", "_")
+                name = given_name if given_name in known else _word(given_name).replace("-", "_")
                 users = [rule for rule in self.rules if rule.kind == kind and name in rule.thresholds]
                 if name not in known:
                     raise SettingError(f"{kind} has no threshold {given_name!r}. {nearest(name, known)}")

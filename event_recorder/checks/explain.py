@@ -1,12 +1,12 @@
 """A kind of finding in words, from its rules' docstrings: for `check --explain` and for docs/checks.md."""
 
 import re
-import textwrap
 from collections.abc import Iterable, Sequence
 
 from event_recorder.checks.config import parse_kind
 from event_recorder.checks.findings import NOT_CHECKED
 from event_recorder.checks.registry import Rule, all_rules
+from event_recorder.text import wrap
 from event_recorder.views.tables import grouped
 
 _WIDTH = 118
@@ -56,7 +56,4 @@ def _route(rule: Rule) -> str:
 
 
 def _filled(text: str, bullet: str = "") -> str:
-    indent = " " * len(bullet)
-    return textwrap.fill(
-        text, _WIDTH, initial_indent=bullet, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
+    return "\n".join(wrap(text, _WIDTH, bullet, " " * len(bullet)))

@@ -1,8 +1,6 @@
 """What a rule reports, and how it reads."""
 
-import html
 import math
-import textwrap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -10,13 +8,12 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from event_recorder.text import listing, plural, printable
+from event_recorder.text import listing, plural, printable, wrap
 
 Severity = Literal["error", "warning", "note"]
 #: The worst first.
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 NOT_CHECKED = "not-checked"
-_WIDTH = 110
 _MOST_EFFECTS = 5
 
 
@@ -113,20 +110,16 @@ class Finding:
             lines.append(f"  {place}")
         if self.source:
             lines.append(f"    > {self.source}")
-        problems = [effect for effect in self.effects if effect.severity != "note"]
-        lines += _wrapped(self.message.removesuffix(led_to(problems)))
-        for effect in problems[:_MOST_EFFECTS]:
-            lines += _wrapped(f"It led to {_mention(effect)}: {effect.message}", "    ")
+        lines += wrap(printable(self.message.removesuffix(led_to(self.effects))), first="  ")
+        for effect in Findings(self.effects).problems[:_MOST_EFFECTS]:
+            lines += wrap(printable(f"It led to {_mention(effect)}: {effect.message}"), first="  ", later="    ")
         if self.hint:
             advice, *commands = self.hint.split("\n")  # a command must stay on one line, to be copied
-            lines += [*_wrapped(f"Fix: {advice}"), *(f"    {command}" for command in commands)]
+            lines += [*wrap(printable(f"Fix: {advice}"), first="  "), *(f"    {command}" for command in commands)]
         return "\n".join(map(printable, lines))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
-
-    def _repr_html_(self) -> str:
-        return _preformatted(str(self))
 
 
 class Findings(list[Finding]):
@@ -160,13 +153,11 @@ class Findings(list[Finding]):
             paragraphs.insert(0, self.all_clear)
         return "\n\n".join(paragraphs)
 
-    def _repr_html_(self) -> str:
-        return _preformatted(repr(self))
-
 
 def led_to(effects: Sequence[Finding]) -> str:
     """The sentence with which a cause's message ends."""
-    return f" It led to {listing(map(_mention, effects), _MOST_EFFECTS)}." if effects else ""
+    mentions = listing(map(_mention, Findings(effects).problems), _MOST_EFFECTS)
+    return mentions and f" It led to {mentions}."
 
 
 def _mention(effect: Finding) -> str:
@@ -179,10 +170,6 @@ def _when(finding: Finding) -> str | None:
 
 def _joined(*parts: str | None) -> str:
     return ", ".join(filter(None, parts))
-
-
-def worst(severities: Iterable[Severity]) -> Severity:
-    return min(severities, key=SEVERITIES.index)
 
 
 def _whole(value: Any) -> int | None:
@@ -203,18 +190,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return str(value)
-
-
-def _wrapped(text: str, indent: str = "  ") -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        _WIDTH,
-        initial_indent="  ",
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-
-
-def _preformatted(text: str) -> str:
-    return f'<pre style="white-space: pre-wrap">{html.escape(text)}</pre>'

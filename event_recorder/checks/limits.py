@@ -10,6 +10,7 @@ from event_recorder.storage.reader import Reader
 from event_recorder.text import listing
 from event_recorder.views.outcome import errors
 from event_recorder.views.runs import blind_spots
+from event_recorder.views.tables import grouped
 
 
 def note(subject: str, message: str, hint: str) -> Finding:
@@ -51,16 +52,14 @@ class Unchecked:
             yield note("release", message, "Record the run again with this release.")
 
 
-def of_recording(reader: Reader, processes: Sequence[Evidence]) -> Iterator[Finding]:
-    spots: dict[str, str] = {}
+def of_recording(reader: Reader, processes: Sequence[Evidence], in_all: int) -> Iterator[Finding]:
+    """`processes` are those that got every rule, of so many `in_all`."""
     every = max(process.manifest.settings.get("every", 1) for process in processes)
     if every > 1:
         message = f"The run was sampled: batches, outputs and gradients were checked in one iteration of {every}."
         yield note("sampling", message, "Record without IGNITE_DEV_DEBUG_EVERY.")
-    for spot in (row for process in processes for row in blind_spots(process)):
-        spots.setdefault(spot.what, spot.reason)
-    for what, reason in spots.items():
-        yield note(what, f"Not all of this could be looked at: {reason.rstrip('.')}.", "")
+    for what, (spot, *_) in grouped((row for process in processes for row in blind_spots(process)), "what").items():
+        yield note(what, f"Not all of this could be looked at: {spot.reason.rstrip('.')}.", "")
     for process in processes[:1]:
         if len(process.trainings) < len(process.all_trainings):
             message = (
@@ -83,12 +82,10 @@ def of_recording(reader: Reader, processes: Sequence[Evidence]) -> Iterator[Find
         message = f"Only part of the training was checked, as the recording is cut short: {'; '.join(cuts)}."
         yield note("run", message, "")
 
-
-def of_screening(chosen: Sequence[Evidence], processes: Sequence[Evidence]) -> Iterator[Finding]:
-    if len(chosen) < len(processes):
-        ranks = listing((f"rank {process.manifest.global_rank}" for process in chosen), 8)
+    if len(processes) < in_all:
+        ranks = listing((f"rank {process.manifest.global_rank}" for process in processes), 8)
         message = (
-            f"Of {len(processes)} processes, {ranks} got every rule. The others were compared with them in their "
+            f"Of {in_all} processes, {ranks} got every rule. The others were compared with them in their "
             "outcome, weights, calls, ranges of values and times."
         )
         yield note("ranks", message, "")

@@ -5,7 +5,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from types import ModuleType
@@ -53,9 +53,6 @@ class Rule:
         """Whether a threshold lies between 0 and 1, as its docstring says."""
         return f"share of `{threshold}`" in self.description
 
-    def __call__(self, run: Any, **thresholds: Any) -> Iterable[Finding]:
-        return self.function(run, **thresholds)
-
 
 def rule(
     kind: str,
@@ -92,21 +89,18 @@ def rule(
 
     declared = KINDS.get(kind, Kind())
 
-    def make(function: RuleFunction) -> Rule:
-        return Rule(
-            kind=kind,
-            function=function,
-            needs=needs | declared.needs,
-            tables=_words(tables),
-            explains=frozenset(_words(explains) + _words(declared.explains)),
-            hint=hint or declared.hint,
-            symptom=symptom or declared.symptom,
-            root=root,
-            across_ranks=across_ranks,
-            baseline=baseline,
-        )
-
-    return make
+    return partial(
+        Rule,
+        kind,
+        needs=needs | declared.needs,
+        tables=_words(tables),
+        explains=frozenset(_words(explains) + _words(declared.explains)),
+        hint=hint or declared.hint,
+        symptom=symptom or declared.symptom,
+        root=root,
+        across_ranks=across_ranks,
+        baseline=baseline,
+    )
 
 
 def _words(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Running the rules on a recording."""
 
 import traceback
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -13,19 +12,21 @@ from event_recorder.checks.findings import SEVERITIES, Finding, Findings
 from event_recorder.checks.kinds import KINDS, Kind
 from event_recorder.checks.registry import Rule, all_rules, installed_rules
 from event_recorder.checks.source import kinds_ignored_at, source_line
-from event_recorder.storage.reader import Readable
+from event_recorder.compare.pairing import by_rank
+from event_recorder.storage.reader import Reader
 from event_recorder.text import listing
+from event_recorder.views.tables import grouped
 
 #: A kind, a subject and an engine.
 _Key = tuple[str, str, str | None]
 
 
 def run_checks(
-    recording: Readable,
+    recording: Reader,
     ignore: str | Iterable[str] = (),
     *,
     rules: Rule | Iterable[Rule] = (),
-    baseline: Readable | Iterable[Readable] | None = None,
+    baseline: Reader | Iterable[Reader] | None = None,
     fail_on: str | None = None,
     thresholds: Thresholds | None = None,
 ) -> Findings:
@@ -47,34 +48,32 @@ def run_checks(
     _attach_baselines(chosen, baseline)
 
     runner = _Runner(config)
-    runner.run(chosen, jobs(processes))
-    findings = runner.causes(chosen[0])
+    runner.run(chosen, _jobs(processes))
+    findings = list(runner.causes(chosen[0]))
     findings.sort(key=lambda one: (SEVERITIES.index(one.severity), one.iteration is None, one.iteration or 0))
-    notes = [*runner.notes(), *limits.of_recording(reader, chosen), *limits.of_screening(chosen, processes)]
+    notes = [*runner.notes(), *limits.of_recording(reader, chosen, len(processes))]
     result = Findings([*findings, *(note for note in notes if not config.ignores(note))])
     result.fail_on = config.fail_on or "warning"
     result.checks = len(runner.ran)
     return result
 
 
-def _attach_baselines(processes: Sequence[Evidence], given: Readable | Iterable[Readable] | None) -> None:
+def _attach_baselines(processes: Sequence[Evidence], given: Reader | Iterable[Reader] | None) -> None:
     baselines = given if isinstance(given, Iterable) else [given]
     for baseline in filter(None, baselines):
         ranks = [Evidence(process) for process in baseline.pinned().each_process()]
-        by_rank = {rank.manifest.global_rank: rank for rank in reversed(ranks)}
+        theirs = by_rank(ranks)
         for process in processes:
-            process.baselines = [*process.baselines, by_rank.get(process.manifest.global_rank, ranks[0])]
+            process.baselines = [*process.baselines, theirs.get((process.manifest.global_rank, 0), ranks[0])]
 
 
-def jobs(processes: Sequence[Evidence]) -> list[list[Evidence]]:
+def _jobs(processes: Sequence[Evidence]) -> list[list[Evidence]]:
     """The processes that trained together. One launch may start several jobs in turn, each with a rank 0."""
-    seen: Counter[tuple[int, int]] = Counter()
     found: dict[tuple[int, int], list[Evidence]] = {}
-    for process in processes:
-        manifest = process.manifest
-        if manifest.world_size > 1:
-            seen[manifest.attempt, manifest.global_rank] += 1
-            found.setdefault((manifest.attempt, seen[manifest.attempt, manifest.global_rank]), []).append(process)
+    ranks = (process for process in processes if process.manifest.world_size > 1)
+    for attempt, own in grouped(ranks, "manifest.attempt").items():
+        for (_, turn), process in by_rank(own).items():
+            found.setdefault((attempt, turn), []).append(process)
     return list(found.values())
 
 
@@ -103,7 +102,7 @@ class _Runner:
     def _apply(self, rule: Rule, subject: object, process: Evidence, ranks: set[int]) -> None:
         try:
             if self._unchecked.admits(rule, process):
-                for finding in rule(subject, **self._config.thresholds_of(rule)) or ():
+                for finding in rule.function(subject, **self._config.thresholds_of(rule)) or ():
                     self._keep(_complete(finding, rule, process), rule, process, ranks)
                 self.ran.add(rule)
         except Exception as error:
@@ -120,14 +119,12 @@ class _Runner:
         if known is None or SEVERITIES.index(finding.severity) < SEVERITIES.index(known.finding.severity):
             self._found[key] = Found(finding, rule)
 
-    def causes(self, process: Evidence) -> list[Finding]:
-        findings = []
+    def causes(self, process: Evidence) -> Iterator[Finding]:
         for cause in fold([Found(self._with_ranks(key, one.finding), one.rule) for key, one in self._found.items()]):
             if cause.rule.symptom and cause.finding.severity != "note":
-                findings.append(with_ruled_out(cause.finding, self._ruled_out(cause.finding.kind, process)))
+                yield with_ruled_out(cause.finding, self._ruled_out(cause.finding.kind, process))
             else:
-                findings.append(cause.finding)
-        return findings
+                yield cause.finding
 
     def _ruled_out(self, symptom: str, process: Evidence) -> list[str]:
         """The causes of a symptom that were fully checked, could have fired, and did not."""

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from event_recorder.checks import explain
-from event_recorder.cli.output import print_json, print_lines, with_progress
+from event_recorder.cli.output import print_result, with_progress
 from event_recorder.cli.parser import RUNS_CHECKED_BY_LIST
-from event_recorder.cli.replay import replay
+from event_recorder.cli.replay import run_replay as run_replay
 from event_recorder.cli.verdict import Gate
 from event_recorder.cli.watch import watch
 from event_recorder.compare.sweep import Entry, entry_of
@@ -23,7 +23,7 @@ from event_recorder.reports.dot import graph_of
 from event_recorder.reports.perfetto import write_chrome_trace
 from event_recorder.reports.trace import chosen_handlers, trace
 from event_recorder.selection import Ranges
-from event_recorder.settings import environment, parse_directory
+from event_recorder.settings import parse_directory
 from event_recorder.storage.folder import replacing
 from event_recorder.storage.read.tail import Tail
 from event_recorder.storage.reader import list_runs
@@ -41,23 +41,15 @@ _MOST_STEPS_CHECKED_BY_LIST = 20_000
 
 
 def _open(args: Namespace, path: str | Path | None, *, with_bar: bool = True) -> Recording:
-    attempt = getattr(args, "attempt", None)
-    recording = load(path, attempt="latest" if attempt is None else attempt)
+    recording = load(path, attempt=args.attempt)
     began = time.monotonic()
 
     def bar(parts: Sequence[T], table: str) -> Iterable[T]:
         return with_progress(parts, table, "part", delay=max(0.05, _PATIENCE_S - (time.monotonic() - began)))
 
     if with_bar and sys.stderr.isatty():
-        recording.reader.progress = bar
+        recording.progress = bar
     return recording
-
-
-def _print(args: Namespace, value: object, lines: Iterable[str]) -> None:
-    if args.json:
-        print_json(value)
-    else:
-        print_lines(lines)
 
 
 def _output(args: Namespace) -> Path:
@@ -70,12 +62,12 @@ def _output(args: Namespace) -> Path:
 
 
 def run_show(args: Namespace) -> None:
-    summary, findings = overview.summarise(_open(args, args.path).reader)
-    _print(args, summary, overview.describe(summary, findings))
+    summary, findings = overview.summarise(_open(args, args.path))
+    print_result(args, summary, overview.describe(summary, findings))
 
 
 def run_list(args: Namespace) -> None:
-    paths = list_runs(args.path or environment().folder_of_runs)
+    paths = list_runs(args.path or None)
     newest = set(paths[:RUNS_CHECKED_BY_LIST])
 
     def read(path: Path) -> tuple[Entry, overview.Summary]:
@@ -83,7 +75,7 @@ def run_list(args: Namespace) -> None:
         check = path in newest and _is_short(recording) if args.check is None else args.check
         entry = entry_of(recording, path.name, check=check)
         if entry.error is None:
-            return entry, overview.headline(recording.reader)
+            return entry, overview.headline(recording)
         return entry, {"path": str(path), "started": "", "processes": 0, "command": str(entry.error)}
 
     entries, headlines = zip(*map(read, with_progress(paths, "reading", "run", delay=_PATIENCE_S)), strict=True)
@@ -91,7 +83,7 @@ def run_list(args: Namespace) -> None:
     if len(errors) == len(entries):
         raise errors[0]
     listed = runs.as_records(entries, headlines)
-    _print(args, listed, runs.describe(listed))
+    print_result(args, listed, runs.describe(listed))
 
 
 def _is_short(recording: Recording) -> bool:
@@ -104,12 +96,12 @@ def _is_short(recording: Recording) -> bool:
 def run_check(args: Namespace) -> int:
     if args.explain is not None:
         text = explain(args.explain)
-        _print(args, {"kind": text.partition("\n")[0], "text": text}, [text])
+        print_result(args, {"kind": text.partition("\n")[0], "text": text}, [text])
         return 0
     gate = Gate(args)
     recording = _open(args, args.path)
     findings = gate.check(recording)
-    _print(args, [finding.to_dict() for finding in findings], gate.describe(recording, findings))
+    print_result(args, [finding.to_dict() for finding in findings], gate.describe(recording, findings))
     return int(bool(findings.failures))
 
 
@@ -117,49 +109,47 @@ def run_trace(args: Namespace) -> None:
     only = chosen_handlers(args.engine, args.event, args.handler, args.iterations)
     if args.follow and args.json:
         raise SettingError("--json gives one list, so it cannot go with --follow")
-    reader = _open(args, args.path, with_bar=False).reader
+    reader = _open(args, args.path, with_bar=False)
     lines = trace(reader, fold=not args.all, only=only, last=args.last, follow=args.follow)
     if args.follow and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    _print(args, list(lines) if args.json else None, lines)
+    print_result(args, list(lines) if args.json else None, lines)
 
 
 def run_watch(args: Namespace) -> None:
-    watch(_open(args, args.path, with_bar=False).reader)
+    watch(_open(args, args.path, with_bar=False))
 
 
 def run_where(args: Namespace) -> None:
-    reader = _open(args, args.path, with_bar=False).reader
+    reader = _open(args, args.path, with_bar=False)
     ranks = whereabouts.where(reader)
     lines = list(whereabouts.describe(ranks))
     if living := next((rank.process for rank in ranks if rank.state == "alive"), None):
         latest = Tail().look(reader.pinned(lambda manifest: manifest.process == living))
         lines.append(f"Progress: {progress(Tables(latest)) or 'no run has begun'}")
-    _print(args, [asdict(rank) for rank in ranks], map(printable, lines))
-
-
-def run_replay(args: Namespace) -> int:
-    return replay(args)
+    print_result(args, [asdict(rank) for rank in ranks], map(printable, lines))
 
 
 def run_diff(args: Namespace) -> int:
     a, b = args.a, args.b or args.a
     if args.b is None and args.ranks is None:
-        paths = list_runs(args.a or environment().folder_of_runs)
+        paths = list_runs(args.a or None)
         if len(paths) < 2:
             raise RecorderError(f"{paths[0]} is only one run; give a second, or --ranks")
         b, a = paths[:2]
     options = {"rtol": args.rtol, "atol": args.atol, "ranks": args.ranks and tuple(args.ranks), "ignore": args.ignore}
     first, second = _open(args, a), _open(args, b)
     difference = first.diff(second, **options)
-    _print(args, difference.to_dict(), [printable(f"A: {first.path}"), printable(f"B: {second.path}"), str(difference)])
+    print_result(
+        args, difference.to_dict(), [printable(f"A: {first.path}"), printable(f"B: {second.path}"), str(difference)]
+    )
     return int(not difference.identical)
 
 
 def run_graph(args: Namespace) -> None:
-    graph = graph_of(_open(args, args.path).reader)
+    graph = graph_of(_open(args, args.path))
     if args.output is None:
-        _print(args, {"dot": graph.to_dot()}, [graph.to_dot()])
+        print_result(args, {"dot": graph.to_dot()}, [graph.to_dot()])
     else:
         graph.save(path := _output(args))
         _wrote(args, path)
@@ -175,16 +165,16 @@ def run_export(args: Namespace) -> None:
     path = _output(args)
     iterations = Ranges.parse(args.iterations) if args.iterations else None
     with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
-        write_chrome_trace(recording.reader, file, iterations)
+        write_chrome_trace(recording, file, iterations)
     _wrote(args, path)
 
 
 def _wrote(args: Namespace, path: Path) -> None:
-    _print(args, {"path": str(path)}, [printable(f"Wrote {path}")])
+    print_result(args, {"path": str(path)}, [printable(f"Wrote {path}")])
 
 
 def run_compact(args: Namespace) -> None:
-    done = compact(Recording(list_runs(args.path or environment().folder_of_runs)[0]).reader.folder)
+    done = compact(Recording(list_runs(args.path or None)[0]).folder)
 
     def lines() -> Iterator[str]:
         yield f"Turned {plural(done.journals, 'journal')} with {plural(done.rows, 'row')} into Parquet."
@@ -193,4 +183,4 @@ def run_compact(args: Namespace) -> None:
         if kept := len(done.copied_processes):
             yield f"Kept the journals of {plural(kept, 'process')} that may still be alive on another host."
 
-    _print(args, asdict(done), lines())
+    print_result(args, asdict(done), lines())

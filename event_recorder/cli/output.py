@@ -4,23 +4,22 @@ import json
 import math
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
 
-def print_lines(lines: Iterable[str]) -> None:
+def print_result(args: Namespace, value: object, lines: Iterable[str]) -> None:
+    if args.json:
+        lines = [json.dumps(_finite(value), indent=2)]
     try:
         for line in lines:
             print(line)
         print(end="", flush=True)
     except BrokenPipeError:  # as under `| head`; the exit status still tells the verdict
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def print_json(value: object) -> None:
-    print_lines([json.dumps(_finite(value), indent=2)])
 
 
 def _finite(value: object) -> object:

@@ -59,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 fine, 1 found a problem or a difference, 2 could not do the job.",
     )
     parser.add_argument("--version", action="version", version=f"{__version__} (statistics: {backend()})")
+    parser.set_defaults(attempt="latest")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def bare_command(name: str, purpose: str, example: str) -> argparse.ArgumentParser:
@@ -80,9 +81,8 @@ def build_parser() -> argparse.ArgumentParser:
         if name != "watch":
             sub.add_argument("--json", action="store_true", help="print JSON")
         if name not in ("list", "compact"):
-            sub.add_argument(
-                "--attempt", type=int, metavar="N", help="of a run whose name was reused (default: the latest)"
-            )
+            reused = "of a run whose name was reused (default: the latest)"
+            sub.add_argument("--attempt", type=int, default=argparse.SUPPRESS, metavar="N", help=reused)
         return sub
 
     _add_launcher_options(

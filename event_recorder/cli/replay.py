@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from event_recorder.cli.launcher import launch
-from event_recorder.cli.output import print_json, print_lines
+from event_recorder.cli.output import print_result
 from event_recorder.errors import RecorderError, SettingError, say
 from event_recorder.recording import Recording, load
 from event_recorder.reports import replay as report
@@ -22,11 +22,11 @@ from event_recorder.views.tables import Tables, each_process
 _STDERR = 2
 
 
-def replay(args: Namespace) -> int:
+def run_replay(args: Namespace) -> int:
     """0 if the step reproduced, and 1 if it did not."""
     if not args.program:
         raise SettingError("give the command that trained, as in: event-recorder replay -- python train.py")
-    recording = load(args.path, attempt="latest" if args.attempt is None else args.attempt)
+    recording = load(args.path, attempt=args.attempt)
     tables, incident, saved = _choose(recording, args.engine, args.iteration)
     if saved.refusal:
         raise RecorderError(f"iteration {saved.iteration} of {saved.engine} cannot be replayed: {saved.refusal}")
@@ -39,19 +39,16 @@ def replay(args: Namespace) -> int:
         result = _launch(args, _plan(tables, incident, saved, args.pdb), folder)
         if args.pdb:
             return 0
-        processes = each_process(Recording(folder / "replay").reader)
+        processes = each_process(Recording(folder / "replay"))
         replayed = next(process for process in processes if process.manifest.process == result.process)
         summary = report.summarise(saved, tables, replayed, result)
-    if args.json:
-        print_json(summary)
-    else:
-        print_lines(report.describe(summary))
+    print_result(args, summary, report.describe(summary))
     return int(not summary["reproduced"])
 
 
 def _choose(recording: Recording, engine: str | None, iteration: int | None) -> tuple[Tables, Incident, SavedIncident]:
     """The worst of those that fit. Among equals the earliest is the cause."""
-    processes = each_process(recording.reader)
+    processes = each_process(recording)
     found = [(tables, one, one.saved) for tables in processes for one in incidents(tables) if one.saved]
     if not found:
         command = saving_command(processes[0].manifest)

@@ -25,7 +25,7 @@ class Gate:
             self._baselines = baselines_in(folders)
 
     def check(self, recording: Recording) -> Findings:
-        baseline = self._baselines_of(recording) or None
+        baseline = without(self._baselines, recording) or None
         return recording.check(self._ignore, baseline=baseline, fail_on=self.fail_on)
 
     def describe(self, recording: Recording, findings: Findings) -> list[str]:
@@ -36,7 +36,7 @@ class Gate:
         line = f"Checked {recording.path}"
         if attempt := recording.manifests[0].attempt:
             line += f", attempt {attempt}"
-        if baselines := self._baselines_of(recording):
+        if baselines := without(self._baselines, recording):
             line += f" against {listing(baseline.name for baseline in baselines)}"
         return [repr(findings), "", printable(line)]
 
@@ -48,6 +48,3 @@ class Gate:
             write_line("\n".join(["", *self.describe(recording, findings)]))
             failed |= bool(findings.failures)
         return failed
-
-    def _baselines_of(self, recording: Recording) -> list[Recording]:
-        return without(self._baselines, recording)

@@ -15,6 +15,7 @@ from event_recorder.schema import Row
 from event_recorder.text import listing, shorten
 from event_recorder.views.settings import Facts, Subject, facts
 from event_recorder.views.tables import Tables
+from event_recorder.views.weights import layout
 
 Kind = Literal["weights", "rng", "optimizer", "scheduler", "code", "command", "environment"]
 
@@ -130,7 +131,7 @@ class _Comparison:
 
     def _settings(self) -> list[Cause]:
         schedulers = list(self._settings_of("scheduler"))
-        is_scheduled = bool(schedulers) or self._first_difference("scheduler") is not None
+        is_scheduled = bool(schedulers or self._differences("scheduler"))
         return [*self._settings_of("optimizer", without_scheduled=is_scheduled), *schedulers]
 
     def _settings_of(self, kind: Kind, *, without_scheduled: bool = False) -> Iterator[Cause]:
@@ -179,16 +180,15 @@ class _Comparison:
                 since.setdefault(ours["subject"], (ours, theirs))
         return list(since.values())
 
-    def _first_difference(self, kind: str) -> tuple[Row, Row] | None:
-        return next(iter(self._differences(kind)), None)
-
     def _was_equal_earlier(self, row: Row) -> bool:
         own = (ours for ours, _ in self._pairs if (ours["kind"], ours["subject"]) == (row["kind"], row["subject"]))
         return next(own) is not row
 
     def _state(self, settings: list[Cause]) -> Iterator[Cause]:
         weights = self._differences("weights")
-        has_other_shapes = any(_layout(ours) != _layout(theirs) for ours, theirs in weights)
+        has_other_shapes = any(
+            layout(ours["fingerprint"] or "") != layout(theirs["fingerprint"] or "") for ours, theirs in weights
+        )
         generators = [pair for pair in self._differences("rng") if self._matters(pair[0])]
         # Making another model draws other numbers, even from the same seed.
         generators = [pair for pair in generators if not has_other_shapes or self._seeds_differ(pair[0]["subject"])]
@@ -199,7 +199,7 @@ class _Comparison:
         for ours, theirs in weights:
             was_drawn = has_other_seed and not ours["root_iteration"] and not (ours["loaded"] or theirs["loaded"])
             has_drifted = self._was_equal_earlier(ours) and bool(settings or generators)
-            if _layout(ours) != _layout(theirs):
+            if layout(ours["fingerprint"] or "") != layout(theirs["fingerprint"] or ""):
                 yield Cause("weights", f"{ours['subject']} has other shapes")
             elif ours["loaded"] != theirs["loaded"] or not (was_drawn or has_drifted):
                 yield Cause("weights", f"{ours['subject']} differs {_since(ours)}{_loading(ours, theirs)}")
@@ -253,10 +253,6 @@ def _is_used(side: _Side, generator: Row) -> bool:
     if was_used_in_setup and side.iteration is not None and side.iteration <= 1:
         return True
     return bool(before[-1]["fingerprint"] != own[len(before)]["fingerprint"])
-
-
-def _layout(weights: Row) -> str:
-    return str(weights["fingerprint"]).partition("-")[0]
 
 
 def _since(row: Row) -> str:

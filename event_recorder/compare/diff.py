@@ -38,8 +38,6 @@ class Difference:
     b: str | None = None
     #: What was not compared.
     notes: list[str] = field(default_factory=list)
-    #: The handlers among `times`.
-    handler_times: list[dict[str, Any]] = field(default_factory=list)
     #: The steps, fetches and handlers whose time per call changed enough to matter, the largest change in all first.
     times: list[dict[str, Any]] = field(default_factory=list)
     #: What already differed where the runs part, without what merely follows from it.
@@ -92,7 +90,6 @@ def diff(
             result.notes.append(f"only the ranks in both were compared: A has {in_a}, and B {in_b}")
     result.notes += [f"{name}: {gap}" for name, side in (("A", a), ("B", b)) for gap in side.gaps()]
     result.times = _changed_times(*pairs[0]) if pairs else []
-    result.handler_times = [row for row in result.times if row["what"] == "handler"]
     return result
 
 

@@ -3,13 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from event_recorder.errors import SettingError
-from event_recorder.storage.reader import Readable
 from event_recorder.views import runs, series
 from event_recorder.views.curves import Curve
 from event_recorder.views.outcome import outcome
@@ -19,15 +17,6 @@ from event_recorder.views.tables import Tables, each_process, main_process
 
 #: The columns that every run has, whose names a metric or a tag must not take.
 OWN_COLUMNS = ("run", "outcome", "iterations", "loss", "step_s", "errors", "warnings", "findings")
-
-
-class Checkable(Readable, Protocol):
-    """A `Recording`."""
-
-    @property
-    def path(self) -> Path: ...
-
-    def check(self) -> Sequence[Any]: ...
 
 
 @dataclass
@@ -51,7 +40,8 @@ class Entry:
     error: Exception | None = None
 
 
-def entry_of(recording: Checkable, name: str, *, check: bool) -> Entry:
+def entry_of(recording: Any, name: str, *, check: bool) -> Entry:
+    """`recording` is a `Recording`, which lies in a higher layer."""
     try:
         entry = _read(name, each_process(recording, keeps=False))
         if check:

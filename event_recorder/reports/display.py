@@ -1,10 +1,7 @@
 """Text and pages as values that a notebook displays in place."""
 
 import html
-import os
-from dataclasses import dataclass
 
-from event_recorder.settings import parse_directory
 from event_recorder.text import plural
 
 #: A notebook keeps its outputs in its file, and becomes slow to open.
@@ -25,22 +22,13 @@ class PlainText(str):
         return f'<pre style="white-space: pre; overflow: auto; max-height: 48em">{html.escape(repr(self))}</pre>'
 
 
-@dataclass(frozen=True, repr=False)
-class Page:
-    """The report. `str` gives its HTML."""
-
-    html: str
-
-    def __str__(self) -> str:
-        return self.html
+class Page(str):
+    """The report's HTML."""
 
     def __repr__(self) -> str:
-        return "<Report: a notebook displays it, and save(path) writes it>"
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        parse_directory(path).write_text(self.html, "utf-8")
+        return "<Report: a notebook displays it, and report(path) writes it>"
 
     def _repr_html_(self) -> str:
         # In a frame, the page's styles and the notebook's leave each other alone.
         style = "width: 100%; height: 800px; border: 1px solid #d9dde3"
-        return f'<iframe sandbox title="Report" style="{style}" srcdoc="{html.escape(self.html)}"></iframe>'
+        return f'<iframe sandbox title="Report" style="{style}" srcdoc="{html.escape(self)}"></iframe>'

@@ -3,7 +3,6 @@
 import math
 import re
 import shlex
-import textwrap
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import asdict
@@ -18,7 +17,7 @@ from event_recorder.checks.findings import NOT_CHECKED
 from event_recorder.reports.learning import learning, learning_rows
 from event_recorder.schema import MAIN_TABLES, TABLES
 from event_recorder.storage.reader import Reader
-from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten
+from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten, wrap
 from event_recorder.trace.wording import handler_name, keep_end, number, parameter_labels, qualified
 from event_recorder.views.devices import device_time
 from event_recorder.views.gradients import frozen_parameters, gradient_totals
@@ -49,7 +48,6 @@ _FATES = {"swallowed": "; a handler swallowed it", "caught": "; the program caug
 #: A frame of this package in a traceback, with the source lines under it.
 _OWN_FRAME = re.compile(r'^  File "(?:.*[/\\]event_recorder[/\\]|<event_recorder ).*\n(?:    .*\n)*', re.MULTILINE)
 _TOO_LONG = "Not looked for in so long a run; use event-recorder check."
-_WRAPPER = textwrap.TextWrapper(110, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 Summary = dict[str, Any]
 
 
@@ -239,7 +237,7 @@ def sections(summary: Summary, findings: Findings | None) -> dict[str, list[str]
         "Slowest handlers": _handler_lines(summary["handlers"]),
         "Gradients": list(gradient_lines(summary["gradients"])),
         "Python warnings": list(_warning_lines(summary["warnings"])),
-        "Not seen": [line for text in dict.fromkeys(unseen) for line in _WRAPPER.wrap(text)],
+        "Not seen": [line for text in dict.fromkeys(unseen) for line in wrap(text)],
         "Findings": verdict.split("\n"),
     }
 
@@ -262,9 +260,9 @@ def incident_cells(row: Summary, most_indices: int = 4) -> list[str]:
 def _checkpoint_lines(checkpoints: list[dict[str, Any]]) -> list[str]:
     """The latest few, under their folders."""
     shown = checkpoints[-_MOST_CHECKPOINTS:]
-    lines = (
-        [f"{len(checkpoints) - len(shown):,} earlier ones, which --json lists"] if len(checkpoints) > len(shown) else []
-    )
+    lines = []
+    if earlier := len(checkpoints) - len(shown):
+        lines.append(f"{earlier:,} earlier ones, which --json lists")
     for folder in dict.fromkeys(row["folder"] for row in shown):
         table = aligned([checkpoint_cells(row) for row in shown if row["folder"] == folder])
         lines += [f"in {folder}", *(f"  {line}" for line in table)] if folder else table

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from event_recorder.reports.overview import Summary, traceback_lines
+from event_recorder.reports.overview import Summary, titled, traceback_lines
 from event_recorder.schema import Row
 from event_recorder.storage.saved import Result, SavedIncident
 from event_recorder.text import aligned, plural, printable
@@ -107,10 +107,7 @@ def describe(summary: Summary) -> Iterator[str]:
         "Traceback": summary["traceback"],
         "Layers, beside those of an ordinary step": summary["layers"],
     }
-    for title, lines in sections.items():
-        if any(line.strip() for line in lines):
-            yield from ("", title)
-            yield from (printable(f"  {line}".rstrip()) for line in lines)
+    yield from titled(sections)
 
 
 def _verdict(summary: Summary) -> str:

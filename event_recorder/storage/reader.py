@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from copy import copy
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import pandas as pd
 import pyarrow as pa
 
 from event_recorder.errors import RecordingError, RecordingWarning
-from event_recorder.settings import parse_directory
+from event_recorder.settings import environment, parse_directory
 from event_recorder.storage.folder import Listing, RunFolder
 from event_recorder.storage.manifest import UNREADABLE, Manifest
 from event_recorder.storage.read.pieces import DAMAGE, Piece
@@ -30,9 +30,9 @@ _CHECKED_ON_OPENING = 8
 _NULLABLE = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
 
 
-def list_runs(path: str | os.PathLike[str]) -> list[Path]:
-    """The run folders at or in `path`, newest first."""
-    root = parse_directory(path)
+def list_runs(path: str | os.PathLike[str] | None) -> list[Path]:
+    """The run folders at or in `path`, newest first. With None, those where the variables would record."""
+    root = parse_directory(environment().folder_of_runs if path is None else path)
     if not root.exists():
         raise RecordingError(f"{root} does not exist; record a run with IGNITE_DEV_DEBUG=1, or give its folder")
     if not root.is_dir():
@@ -65,12 +65,6 @@ def _started(run: Path) -> int:
 
 def to_pandas(rows: pa.Table) -> pd.DataFrame:
     return rows.to_pandas(types_mapper=_NULLABLE.get)
-
-
-class Readable(Protocol):
-    """A `Recording` or a `Reader`: what the public functions of a run take."""
-
-    def pinned(self) -> "Reader": ...
 
 
 class Reader:
@@ -251,6 +245,7 @@ class Reader:
         return pa.concat_tables(ordered) if ordered else schema_of(name).empty_table().select(wanted)
 
     def table(self, name: str, columns: Sequence[str] | None = None, filters: Filters = None) -> pd.DataFrame:
+        """Reads only the columns and parts that it needs. `filters` is as in `pandas.read_parquet`."""
         return to_pandas(self.arrow(name, columns, filters))
 
 

@@ -13,13 +13,13 @@ from event_recorder.storage.reader import Reader
 from event_recorder.testing.explain import failure, place, rows_around
 from event_recorder.testing.matching import Matcher
 from event_recorder.testing.selectors import Selector
+from event_recorder.views.tables import OUTERMOST
 
 __tracebackhide__ = True
 
 Seqs = NDArray[np.int64]
 
 NEVER = np.iinfo(np.int64).max
-_OUTERMOST = pc.field("parent_seq").is_null()
 _PLACE = ["seq", "engine", "engine_id", "engine_run", "epoch", "iteration"]
 #: The events with which an epoch or iteration begins, and the others that end it.
 _OPENS = {"epoch": ["EPOCH_STARTED"], "iteration": ["GET_BATCH_STARTED", "ITERATION_STARTED"]}
@@ -50,7 +50,7 @@ def assert_in_each(
     heading = f"Expected {expected}."
     matcher = Matcher(recording)
     filters = [matcher.filter(selector) for selector in selectors]
-    owner = _OUTERMOST if engine is None else matcher.engine_filter(engine)
+    owner = OUTERMOST if engine is None else matcher.engine_filter(engine)
 
     looked = False
     for reader in matcher.processes:
@@ -111,7 +111,7 @@ def _within_engines(reader: Reader, owner: pc.Expression, found: list[pd.DataFra
     """Keep the rows of the chosen engines, and of the engines nested in their runs."""
     own_engines = reader.table("events", ["engine_id"], owner).engine_id.dropna().unique()
     # An engine that only runs at the same time, on another thread, is not nested.
-    nested_engines = reader.table("runs", ["engine_id"], ~_OUTERMOST).engine_id.unique()
+    nested_engines = reader.table("runs", ["engine_id"], ~OUTERMOST).engine_id.unique()
     runs = reader.table("runs", ["seq", "action"], owner)
     starts = runs.seq[runs.action == "start"].to_numpy(np.int64)
     ends = runs.seq[runs.action != "start"].to_numpy(np.int64)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from event_recorder.text import duration
 from event_recorder.views.runs import engine_labels, engine_runs
 from event_recorder.views.tables import Row, Tables
-from event_recorder.views.where import where_is
+from event_recorder.views.where import where
 
 #: The speed is that of so many of the latest steps.
 _STEPS = 128
@@ -72,7 +72,7 @@ def progress(tables: Tables) -> Progress | None:
             pace = float(steps.timestamp[-1] - start.timestamp) / (found.iteration - start.iteration) / 1e9
         if total and run.end is None and tables.process.state == "alive":
             found.left_s = max(total - found.iteration, 0) * pace
-    idle_s = where_is(tables.reader).idle_s
+    idle_s = where(tables.reader)[0].idle_s
     if run.end is None and found.is_stall(idle_s):
         found.stalled_s = idle_s
     return found

@@ -66,7 +66,7 @@ Piece = tuple[Source, str, EngineRun, Curve]
 class Course:
     """The outermost runs that train, which give every other run its place on the axis of iterations."""
 
-    def __init__(self, tables: Tables, *, end_to_end: bool = False) -> None:
+    def __init__(self, tables: Tables, end_to_end: bool = False) -> None:
         """With `end_to_end`, each run continues the iterations of the one before, rather than having its own."""
         self.runs = list(dict.fromkeys(run.outermost for run in runs.main_runs(tables)))
         #: What to add to each run's iterations.
@@ -128,9 +128,7 @@ class Course:
         return [Series(*key, joined(curve for _, curve in own), own[-1][0]) for key, own in found.items()]
 
 
-@view
-def course(tables: Tables, end_to_end: bool = False) -> Course:
-    return Course(tables, end_to_end=end_to_end)
+course = view(Course)
 
 
 def _of_main_runs(tables: Tables, curves_of: Callable[[Tables, EngineRun], dict[str, Curve]]) -> list[Series]:

@@ -20,7 +20,7 @@ from event_recorder.selection import Ranges
 from event_recorder.storage.manifest import Manifest
 from event_recorder.storage.read.processes import Process
 from event_recorder.storage.read.query import schema_of
-from event_recorder.storage.reader import Readable, Reader, to_pandas
+from event_recorder.storage.reader import Reader, to_pandas
 
 #: A row with its columns as attributes: None for a null, and nanoseconds for a time.
 Row = SimpleNamespace
@@ -54,7 +54,7 @@ def view(function: Callable[Concatenate[AnyTables, P], T]) -> Callable[Concatena
     return cached
 
 
-def each_process(recording: Readable, *, keeps: bool = True) -> list["Tables"]:
+def each_process(recording: Reader, *, keeps: bool = True) -> list["Tables"]:
     """The tables of each process as they are now, in order of rank."""
     return [Tables(reader, keeps=keeps) for reader in recording.pinned().each_process()]
 
@@ -71,11 +71,6 @@ def grouped(rows: Iterable[T], *names: str) -> dict[Any, list[T]]:
     for row in rows:
         groups.setdefault(key(row), []).append(row)
     return groups
-
-
-def select(rows: pa.Table, **equal: Any) -> pa.Table:
-    """Narrow down rows that have been read, by keywords as in `Tables`."""
-    return rows.filter(_condition(None, equal)) if rows.num_rows else rows
 
 
 def within(iterations: Ranges | None) -> pc.Expression:
@@ -128,11 +123,11 @@ class Tables:
 
     def rows(self, table: str, columns: Sequence[str] | None = None, where: Any = None, **equal: Any) -> list[Row]:
         """For a few rows, in order of `seq`. Use `arrays` or `totals` where there is a row for each step."""
-        return as_rows(self.arrow(table, _with_place(columns), where, **equal)) if self.count(table) else []
+        return as_rows(self.arrow(table, _with_place(table, columns), where, **equal)) if self.count(table) else []
 
     def first(self, table: str, columns: Sequence[str] | None = None, where: Any = None, **equal: Any) -> Row | None:
         """The earliest such row."""
-        for part in self.parts(table, _with_place(columns), where, **equal):
+        for part in self.parts(table, _with_place(table, columns), where, **equal):
             return as_rows(part.slice(int(part["seq"].to_numpy().argmin()), 1))[0]
         return None
 
@@ -144,7 +139,7 @@ class Tables:
     def groups(self, table: str, by: Sequence[str], columns: Sequence[str], where: Any = None) -> dict[Any, Row]:
         """As `arrays`, for each tuple of values in `by`. With `seq` among the columns, both are in its order."""
         pieces: dict[Any, list[list[Any]]] = {}
-        for part in self._parts(table, [*by, *columns], where, coded=by):
+        for part in self.parts(table, [*by, *columns], where, coded=by):
             arrays = [_as_array(part[name]) for name in columns]
             numbered = part.select(list(by)).append_column("row", pa.array(np.arange(len(part))))
             members = numbered.group_by(list(by), use_threads=False).aggregate([("row", "list")])
@@ -181,7 +176,7 @@ class Tables:
         def reduce_part(part: pa.Table) -> pa.Table:
             return reduce(_project(part, {key: key for key in by} | sources), (how for _, how in results.values()))
 
-        parts = [reduce_part(part) for part in self._parts(table, [*by, *using, *stored], where, coded=by)]
+        parts = [reduce_part(part) for part in self.parts(table, [*by, *using, *stored], where, coded=by)]
         if len(parts) <= 1:
             return parts[0] if parts else reduce_part(schema.empty_table())
         return reduce(pa.concat_tables(parts), ("sum" if how == "count" else how for _, how in results.values()))
@@ -198,16 +193,14 @@ class Tables:
         return rows if columns is None else rows.select(list(dict.fromkeys(columns)))
 
     def parts(
-        self, table: str, columns: Sequence[str] | None = None, where: Any = None, **equal: Any
+        self, table: str, columns: Sequence[str], where: Any = None, *, coded: Sequence[str] = (), **equal: Any
     ) -> Iterator[pa.Table]:
-        """The chosen rows in pieces of bounded size, none of them empty."""
-        return self._parts(table, columns or schema_of(table).names, _condition(where, equal), coded=())
-
-    def _parts(self, table: str, columns: Sequence[str], where: Any, coded: Sequence[str]) -> Iterator[pa.Table]:
+        """The chosen rows in pieces of bounded size, none of them empty. Text in `coded` may stay a dictionary."""
+        chosen = _condition(where, equal)
         if self._is_kept(table):
-            pieces = iter([self.arrow(table, columns, where)])
+            pieces = iter([self.arrow(table, columns, chosen)])
         else:
-            pieces = _joined(self.reader.chunks(table, list(dict.fromkeys(columns)), where, coded=coded))
+            pieces = _joined(self.reader.chunks(table, list(dict.fromkeys(columns)), chosen, coded))
         return (piece.unify_dictionaries() for piece in pieces if piece.num_rows)
 
     def _is_kept(self, table: str) -> bool:
@@ -234,8 +227,8 @@ def _joined(parts: Iterable[pa.Table]) -> Iterator[pa.Table]:
         yield pa.concat_tables(pending)
 
 
-def _with_place(columns: Sequence[str] | None) -> list[str] | None:
-    return None if columns is None else list(dict.fromkeys([*PLACE, *columns]))
+def _with_place(table: str, columns: Sequence[str] | None) -> list[str]:
+    return list(dict.fromkeys(schema_of(table).names if columns is None else [*PLACE, *columns]))
 
 
 def _condition(where: Any, equal: dict[str, Any]) -> Any:

@@ -70,12 +70,6 @@ def where(recording: Reader) -> list[Whereabouts]:
     return ranks + [Whereabouts(rank, "", MISSING) for rank in missing]
 
 
-def where_is(reader: Reader) -> Whereabouts:
-    """For the reader of one process."""
-    (process,) = reader.processes()
-    return _whereabouts(process, process.position() or _position_from_tables(reader))
-
-
 def describe(ranks: list[Whereabouts]) -> Iterator[str]:
     yield from lines_of(ranks)
     lead = max(rank.root_iteration or 0 for rank in ranks)
@@ -159,4 +153,4 @@ def _name_of(call: dict[str, Any]) -> str:
         return f"handler {call['handler']} ({call['location']})"
     if call["table"] == "dataloader_calls":
         return f"fetch ({call['call']})"
-    return "step" if call["table"] == "steps" else "backward"
+    return {"steps": "step", "backward_calls": "backward"}[call["table"]]

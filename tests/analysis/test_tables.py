@@ -103,4 +103,4 @@ def test_an_empty_recording_gives_an_empty_table(recording, name):
 def test_the_repr_says_what_is_in_a_recording(recording):
     validated_training()
     assert "trainer    1 run   2 epochs  16 iterations" in repr(recording)
-    assert "grad_stats (64)" in recording._repr_html_()
+    assert "grad_stats (64)" in repr(recording)

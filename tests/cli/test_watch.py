@@ -124,7 +124,7 @@ def test_of_two_ranks_it_names_the_one_that_hangs(job, waiting, monkeypatch):
     recording = waiting(job, TRAINING + together + WAITING)
     monkeypatch.setattr("event_recorder.views.progress._STALL_S", 0.5)
     monkeypatch.setattr("event_recorder.views.progress._STALL_ITERATIONS", 0)
-    status, stalled = Status(recording.reader), []
+    status, stalled = Status(recording), []
     for _ in range(100):
         time.sleep(0.3)
         stalled = [line.text for line in status.look() if line.title == "Stalled"]

@@ -51,7 +51,7 @@ def test_times_make_no_difference_but_are_reported(steady_clock):
     difference = recorded(run, 1.0, 0.3).diff(recorded(run, 2.0, 0.1))
     assert difference.identical
     # 24 calls that each save 0.2 s matter more than 2 that each lose 1 s, or a long one that stays as it was.
-    assert [(row["event"], round(row["a_s"], 3), round(row["b_s"], 3)) for row in difference.handler_times[:2]] == [
+    assert [(row["event"], round(row["a_s"], 3), round(row["b_s"], 3)) for row in difference.times[:2]] == [
         ("ITERATION_COMPLETED", 0.3, 0.1),
         ("EPOCH_COMPLETED", 1.0, 2.0),
     ]

@@ -44,7 +44,7 @@ def test_a_refresh_reads_no_more_late_in_a_run_than_early(recording, monkeypatch
 
     count(Query, "__call__", lambda _, piece: ("memory" if isinstance(piece, pieces.JournalPiece) else "disk", piece))
     count(pieces, "frames_of", lambda _: ("parts", None))
-    trainer, status, costs = Engine(idle), Status(recording.reader), []
+    trainer, status, costs = Engine(idle), Status(recording), []
     evaluator, data = scorer(trainer), range(2)
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(data))
 
@@ -85,7 +85,7 @@ def test_the_numbers_are_those_of_show_long_after_an_incident_and_deep_in_an_eva
 
     @evaluator.on(Events.ITERATION_COMPLETED(once=5000))
     def look():
-        seen.extend([said(Status(recording.reader).look()), overview.summarise(recording.reader)[0]])
+        seen.extend([said(Status(recording).look()), overview.summarise(recording)[0]])
         seen.extend([cli("where", recording.path)[1], recording.show()])
         trainer.terminate()
 
@@ -115,7 +115,7 @@ def test_a_loss_that_is_still_on_its_way_from_a_device_is_not_nan(recording):
     def late_loss():
         (weight * 2).backward()
         row = write_pending(Site("objectives", {"location": "train.py:1"}))
-        text = said(Status(recording.reader).look())
+        text = said(Status(recording).look())
         row.fill(struct.pack("<d", 1))
         return text
 

@@ -58,7 +58,7 @@ def followed(trainer, length, period, **options):
     looks, traces = [], []
 
     def look():
-        (reader,) = recording.reader.each_process()
+        (reader,) = recording.each_process()
         traces[:] = traces or [tracing.ProcessTrace(reader, **options)]
         looks.append(list(traces[0].new_lines(reader, follow=True)))
 

@@ -102,14 +102,14 @@ def assert_nothing_lost(folder, cli):
     assert (calls.status == "unfinished").sum() <= 2
     assert_each_seq_once(recording)
 
-    place = where(recording.reader)
+    place = where(recording)
     with mock.patch.object(Process, "position", return_value=None):
-        assert where(recording.reader) == place, "the tables tell another place than the last journal"
+        assert where(recording) == place, "the tables tell another place than the last journal"
     assert cli("compact", folder)[0] == 0
     plain = pd.read_parquet(recording.path / "steps").sort_values("seq")
     assert rows(plain, "seq", "status") == rows(steps, "seq", "status")
     assert [path.suffix for path in (recording.path / "_journals").iterdir()] == [".lock"]
-    assert where(er.load(folder).reader) == place
+    assert where(er.load(folder)) == place
 
 
 @pytest.mark.filterwarnings("error::event_recorder.RecordingWarning")

@@ -51,7 +51,7 @@ def test_a_call_in_flight_is_found_among_the_rows_of_other_threads(recording):
         other = threading.Thread(target=Engine(idle).run, args=[range(7)])
         other.start()
         other.join()
-        seen.extend(where(recording.reader))
+        seen.extend(where(recording))
 
     trainer.run(range(5))
     (found,) = seen

@@ -4,15 +4,17 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from event_recorder.errors import SettingError, optional
-from event_recorder.storage.reader import Readable
+from event_recorder.storage.reader import Reader
 from event_recorder.text import printable, shorten
 from event_recorder.views.tables import Tables, each_process, main_process
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    from matplotlib.axes import Axes as Axes
+else:  # matplotlib is optional
+    Axes = Any
 
 #: One recording, several, or several by the labels that they should have.
-Recordings = Readable | Iterable[Readable] | Mapping[str, Readable]
+Recordings = Reader | Iterable[Reader] | Mapping[str, Reader]
 RED = "#e4002b"
 
 
@@ -62,7 +64,7 @@ def plain(label: object) -> str:
     return f" {text}" if text.startswith("_") else text
 
 
-def prepare(ax: "Axes | None", title: str, xlabel: str = "iteration", height: float = 3.6) -> "Axes":
+def prepare(ax: Axes | None, title: str, xlabel: str = "iteration", height: float = 3.6) -> Axes:
     axes: Axes = ax or optional("matplotlib.pyplot").subplots(figsize=(9, height), layout="constrained")[1]
     axes.set_title(plain(title), loc="left")
     axes.set_xlabel(xlabel)
@@ -70,13 +72,13 @@ def prepare(ax: "Axes | None", title: str, xlabel: str = "iteration", height: fl
     return axes
 
 
-def say_missing(ax: "Axes", text: str) -> "Axes":
+def say_missing(ax: Axes, text: str) -> Axes:
     ax.text(0.5, 0.5, text, transform=ax.transAxes, ha="center", va="center", color="gray")
     ax.set(xticks=[], yticks=[], xlabel="")
     return ax
 
 
-def label_rows(ax: "Axes", names: list[str]) -> None:
+def label_rows(ax: Axes, names: list[str]) -> None:
     """As many of the names as there is room for."""
     room = max(4, int(ax.bbox.height / ax.figure.dpi * 9))
     step = -(-len(names) // room)

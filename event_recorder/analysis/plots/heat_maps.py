@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,9 +10,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from event_recorder.analysis.frames import gradient_rms, update_ratio
-from event_recorder.analysis.plots.common import RED, first_process, height_for_rows, label_rows, prepare, say_missing
+from event_recorder.analysis.plots.common import (
+    RED,
+    Axes,
+    first_process,
+    height_for_rows,
+    label_rows,
+    prepare,
+    say_missing,
+)
 from event_recorder.errors import optional
-from event_recorder.storage.reader import Readable, to_pandas
+from event_recorder.storage.reader import Reader, to_pandas
 from event_recorder.text import plural
 from event_recorder.trace.wording import parameter_labels
 from event_recorder.views.curves import Floats
@@ -20,9 +28,6 @@ from event_recorder.views.gradients import frozen_parameters
 from event_recorder.views.runs import engine_runs
 from event_recorder.views.series import course
 from event_recorder.views.tables import IN_ENGINE, RUN, Tables, floats
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _KEY = ["model", "parameter"]
 _MOST_COLUMNS = 300
@@ -54,17 +59,17 @@ _UPDATES = _Quantity(
 )
 
 
-def plot_gradient_flow(recording: Readable, ax: "Axes | None" = None) -> "Axes":
+def plot_gradient_flow(recording: Reader, ax: Axes | None = None) -> Axes:
     """A heat map of each trainable parameter's gradient, with non-finite ones in red and missing ones in grey."""
     return _heat_map(first_process(recording), ax, _GRADIENTS)
 
 
-def plot_update_ratios(recording: Readable, ax: "Axes | None" = None) -> "Axes":
+def plot_update_ratios(recording: Reader, ax: Axes | None = None) -> Axes:
     """A heat map of each trainable parameter's update relative to its weights."""
     return _heat_map(first_process(recording), ax, _UPDATES)
 
 
-def _heat_map(tables: Tables, ax: "Axes | None", quantity: _Quantity) -> "Axes":
+def _heat_map(tables: Tables, ax: Axes | None, quantity: _Quantity) -> Axes:
     """A cell that covers several iterations shows the largest value among them. Runs follow one another."""
     frozen = frozen_parameters(tables)
     counts = tables.totals(quantity.table, _KEY, IN_ENGINE, seq=("seq", "min"), steps=("seq", "count"))
@@ -103,7 +108,7 @@ def _heat_map(tables: Tables, ax: "Axes | None", quantity: _Quantity) -> "Axes":
 
 
 def paint(
-    ax: "Axes", cells: Floats, broken: NDArray[np.bool_], left: float, width: int, unit: str, is_share: bool = False
+    ax: Axes, cells: Floats, broken: NDArray[np.bool_], left: float, width: int, unit: str, is_share: bool = False
 ) -> None:
     """Columns of `width` from `left` on. Shares get a linear scale, and sizes a logarithmic one."""
     colors = optional("matplotlib.colors")

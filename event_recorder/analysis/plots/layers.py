@@ -1,20 +1,15 @@
 """What the layers returned, by layer and inspected step."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
 from event_recorder.analysis.frames import layers
-from event_recorder.analysis.plots.common import first_process, height_for_rows, label_rows, prepare, say_missing
+from event_recorder.analysis.plots.common import Axes, first_process, height_for_rows, label_rows, prepare, say_missing
 from event_recorder.analysis.plots.heat_maps import paint
 from event_recorder.errors import SettingError
-from event_recorder.storage.reader import Readable
+from event_recorder.storage.reader import Reader
 from event_recorder.trace.wording import parameter_labels
 from event_recorder.views.tables import floats
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _UNITS = {"std": "standard deviation", "zeros": "share of zeros", "saturated": "share saturated"}
 _MOST_TICKS = 16
@@ -23,8 +18,8 @@ _PASSES_VALUES_ON = r"^(?:Dropout.*|Identity|Flatten)$"
 
 
 def plot_layers(
-    recording: Readable, engine: str | None = None, statistic: str = "std", *, ax: "Axes | None" = None
-) -> "Axes":
+    recording: Reader, engine: str | None = None, statistic: str = "std", *, ax: Axes | None = None
+) -> Axes:
     """A heat map of each innermost layer's output at the inspected steps of an engine, by default the first.
 
     `statistic` is `std`, `zeros` or `saturated`. A layer that a step calls several times shows its largest value.

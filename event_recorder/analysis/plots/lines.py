@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from event_recorder.analysis.plots.common import RED, Recordings, labelled, plain, prepare, say_missing
+from event_recorder.analysis.plots.common import RED, Axes, Recordings, labelled, plain, prepare, say_missing
 from event_recorder.errors import SettingError, optional
 from event_recorder.text import nearest, plural
 from event_recorder.views.curves import Curve, Floats, Ints, joined
@@ -24,7 +24,6 @@ from event_recorder.views.series import (
 from event_recorder.views.tables import Tables
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 #: The curves of each recording, by its label.
@@ -37,19 +36,19 @@ _MOST_PANELS = 12
 _NO_METRICS = "No metrics were recorded."
 
 
-def plot_loss(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
+def plot_loss(recording: Recordings, ax: Axes | None = None) -> Axes:
     """Each loss of each run, with its incidents marked. A noisy one is drawn with its running mean."""
     return _draw_with_incidents(prepare(ax, "Loss"), recording, loss_series, "No loss was recorded.")
 
 
-def plot_gradient_norm(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
+def plot_gradient_norm(recording: Recordings, ax: Axes | None = None) -> Axes:
     """The total norm of the gradients that each step was taken with, with the incidents marked."""
     return _draw_with_incidents(prepare(ax, "Gradient norm"), recording, norm_series, "No gradient was recorded.")
 
 
 def _draw_with_incidents(
-    ax: "Axes", recording: Recordings, series_of: Callable[[Tables], list[Series]], missing: str
-) -> "Axes":
+    ax: Axes, recording: Recordings, series_of: Callable[[Tables], list[Series]], missing: str
+) -> Axes:
     processes = labelled(recording)
     overlay = {label: series_of(tables) for label, tables in processes.items()}
     marks = joined(series.curve for tables in processes.values() for series in incident_series(tables))
@@ -59,15 +58,13 @@ def _draw_with_incidents(
     return _draw(ax, overlay, missing, smooth=True)
 
 
-def plot_learning_rate(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
+def plot_learning_rate(recording: Recordings, ax: Axes | None = None) -> Axes:
     """The rate that each parameter group stepped with."""
     overlay = {label: rate_series(tables) for label, tables in labelled(recording).items()}
     return _draw(prepare(ax, "Learning rate"), overlay, "No optimizer stepped.")
 
 
-def plot_metrics(
-    recording: Recordings, names: str | Iterable[str] | None = None, *, ax: "Axes | None" = None
-) -> "Axes":
+def plot_metrics(recording: Recordings, names: str | Iterable[str] | None = None, *, ax: Axes | None = None) -> Axes:
     """Each metric, or those named, on axes of its own; it returns the first. Given `ax`, it draws them all there."""
     overlay = {label: metric_series(tables) for label, tables in labelled(recording).items()}
     known = metric_names(overlay)
@@ -87,7 +84,7 @@ def metric_names(overlay: Overlay) -> list[str]:
     return list(dict.fromkeys(without_class(series.name) for own in overlay.values() for series in own))
 
 
-def draw_panels(figure: "Figure", overlay: Overlay, names: list[str]) -> "Axes":
+def draw_panels(figure: "Figure", overlay: Overlay, names: list[str]) -> Axes:
     shown = names[:_MOST_PANELS]
     columns = min(len(shown), 2)
     rows = -(-len(shown) // columns)
@@ -128,7 +125,7 @@ def thin(x: Ints, y: Floats, bins: int = _BINS) -> tuple[Ints, Floats]:
     return x[kept], y[kept]
 
 
-def _draw(ax: "Axes", overlay: Overlay, missing: str, smooth: bool = False) -> "Axes":
+def _draw(ax: Axes, overlay: Overlay, missing: str, smooth: bool = False) -> Axes:
     """One recording's curves differ in colour. Of several, each has a colour, and its curves differ in style."""
     every_series = [series for own in overlay.values() for series in own]
     kinds = list(dict.fromkeys(series.label for series in every_series))
@@ -155,7 +152,7 @@ def _draw(ax: "Axes", overlay: Overlay, missing: str, smooth: bool = False) -> "
     return ax
 
 
-def _draw_curve(ax: "Axes", curve: Curve, label: str, color: str, style: str, smooth: bool) -> None:
+def _draw_curve(ax: Axes, curve: Curve, label: str, color: str, style: str, smooth: bool) -> None:
     x = curve.iteration
     y = curve.values
     marker = "o" if len(y) <= 40 else None
@@ -177,7 +174,7 @@ def _running_mean(values: Floats) -> Floats:
     return means
 
 
-def _add_legend(ax: "Axes") -> None:
+def _add_legend(ax: Axes) -> None:
     """Beside the axes if it is long enough to hide curves."""
     is_long = len(ax.get_legend_handles_labels()[1]) > 4
     place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if is_long else {}
@@ -191,7 +188,7 @@ def _is_noisy(values: Floats) -> bool:
     return len(directions) >= 60 and bool((directions[1:] != directions[:-1]).mean() > 1 / 3)
 
 
-def _mark_non_finite(ax: "Axes", curve: Curve) -> None:
+def _mark_non_finite(ax: Axes, curve: Curve) -> None:
     broken = np.unique(curve.iteration[~np.isfinite(curve.values)])
     if len(broken):
         marks = broken[:: max(1, len(broken) // _BINS)]
@@ -199,7 +196,7 @@ def _mark_non_finite(ax: "Axes", curve: Curve) -> None:
         ax.plot(marks, heights, "x", color=RED, transform=ax.get_xaxis_transform(), label="non-finite")
 
 
-def _choose_scale(ax: "Axes", curve: Curve, has_search: bool) -> None:
+def _choose_scale(ax: Axes, curve: Curve, has_search: bool) -> None:
     values = curve.values[np.isfinite(curve.values)]
     if len(values) and values.min() > 0 and values.max() > (10 if has_search else 100) * values.min():
         ax.set_yscale("log")

@@ -1,12 +1,11 @@
 """Where the time went: by epoch, and call by call."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
 from event_recorder.analysis.plots.common import (
+    Axes,
     Recordings,
     first_process,
     height_for_rows,
@@ -16,13 +15,10 @@ from event_recorder.analysis.plots.common import (
     say_missing,
 )
 from event_recorder.selection import Ranges
-from event_recorder.storage.reader import Readable, Reader
+from event_recorder.storage.reader import Reader
 from event_recorder.trace.wording import handler_label
 from event_recorder.views.tables import floats, within
 from event_recorder.views.times import PARTS, epoch_times
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _COLORS = {"data": "#e69f00", "step": "#2166ac", "handlers": "#009e73", "other": "#b8bcc4", "backward": "#7fb2dd"}
 _COLUMNS = [*PARTS, "other_s"]
@@ -30,7 +26,7 @@ _MOST_BARS = 60
 _MOST_LANES = 16
 
 
-def plot_time_breakdown(recording: Recordings, ax: "Axes | None" = None) -> "Axes":
+def plot_time_breakdown(recording: Recordings, ax: Axes | None = None) -> Axes:
     """Each epoch's time as stacked bars; many epochs share a bar. Of several recordings, each one's mean epoch."""
     epochs = {label: epoch_times(tables) for label, tables in labelled(recording).items()}
     if len(epochs) > 1:
@@ -38,7 +34,7 @@ def plot_time_breakdown(recording: Recordings, ax: "Axes | None" = None) -> "Axe
     return _bars_by_epoch(prepare(ax, "Time per epoch", "epoch"), *epochs.values())
 
 
-def _bars_by_epoch(ax: "Axes", epochs: pd.DataFrame) -> "Axes":
+def _bars_by_epoch(ax: Axes, epochs: pd.DataFrame) -> Axes:
     if epochs.empty:
         return say_missing(ax, "No engine ran.")
     position = floats(epochs.epoch)
@@ -58,20 +54,15 @@ def _bars_by_epoch(ax: "Axes", epochs: pd.DataFrame) -> "Axes":
     return ax
 
 
-def _bars_by_recording(ax: "Axes", epochs: dict[str, pd.DataFrame]) -> "Axes":
-    bars = pd.DataFrame([own[_COLUMNS].astype(float).mean() for own in epochs.values()]).fillna(0)
-    left = np.zeros(len(bars))
-    for column in _COLUMNS:
-        part = column.removesuffix("_s")
-        ax.barh(range(len(bars)), bars[column], left=left, label=part, color=_COLORS[part])
-        left += bars[column].to_numpy()
-    ax.set_yticks(range(len(bars)), [plain(label) for label in epochs], fontsize="small")
-    ax.invert_yaxis()
+def _bars_by_recording(ax: Axes, epochs: dict[str, pd.DataFrame]) -> Axes:
+    means = [own[_COLUMNS].astype(float).mean() for own in epochs.values()]
+    bars = pd.DataFrame(means, list(map(plain, epochs))).rename(columns=lambda column: column.removesuffix("_s"))
+    bars.plot.barh(ax=ax, stacked=True, width=0.8, color=_COLORS, fontsize="small").invert_yaxis()
     ax.legend(frameon=False, fontsize="small", ncols=4, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
     return ax
 
 
-def plot_timeline(recording: Readable, iterations: str = "1-5", ax: "Axes | None" = None) -> "Axes":
+def plot_timeline(recording: Reader, iterations: str = "1-5", ax: Axes | None = None) -> Axes:
     """The fetches, steps and handlers of some iterations, such as `"20-25"`, a lane each."""
     calls = _calls(first_process(recording).reader, Ranges.parse(str(iterations)))
     ax = prepare(ax, f"Iterations {iterations}", "milliseconds")

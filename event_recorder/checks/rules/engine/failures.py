@@ -11,7 +11,7 @@ from event_recorder.checks.samples import (
 )
 from event_recorder.text import listing, plural, shorten
 from event_recorder.views.outcome import ended_with_unknown_exception, errors, is_from_collective, is_on_request
-from event_recorder.views.where import where_is
+from event_recorder.views.where import where
 
 
 def _account(run: Evidence, error: Row) -> str:
@@ -64,7 +64,7 @@ def process_is_killed(run: Evidence) -> Iterator[Finding]:
     if "unfinished" not in run.outcomes:
         yield Finding.warning("killed", "The process was killed after its last run had ended.")
         return
-    place = where_is(run.reader)
+    place = where(run.reader)[0]
     message = "The process was killed"
     if place.engine:
         message += f" in epoch {place.epoch}, iteration {place.iteration} of {place.engine}"

@@ -14,10 +14,10 @@ from event_recorder.text import duration
 from event_recorder.views.curves import Floats
 from event_recorder.views.devices import waiting
 from event_recorder.views.runs import engine_names
-from event_recorder.views.tables import Row
+from event_recorder.views.tables import OUTERMOST, Row
 from event_recorder.views.times import handler_costs
 
-_OUTERMOST = IN_ENGINE & pc.field("parent_seq").is_null()
+_OUTERMOST = IN_ENGINE & OUTERMOST
 #: A busy machine stalls a few fetches, and so raises their mean but not their median. It does not raise it this far
 #: above the floor, as workers do that deliver several batches at once after each wait.
 _CLEARLY = 5

@@ -79,7 +79,6 @@ def _slower(run: Evidence, call: Call, times: Times, usual: list[float], first: 
         call.handler or call.what,
         f"{name} takes {duration(times.mean)}, {before}. It ran {times.calls} times.",
         at=first,
-        location=first.location if call.what == "handler" else run.run_location(first.engine_id),
         evidence={"seconds": times.mean, "baselines": usual, "calls": times.calls},
     )
 
@@ -137,7 +136,6 @@ def memory_is_higher(run: Evidence, *, memory_share: float = 0.2, min_megabytes:
                 f"The {measure.subject} {'grows by' if same_process else measure.verb} {ours.bytes / _MB:,.0f} MB, "
                 f"against {in_baselines([f'{one / _MB:,.0f} MB' for one in theirs])} by the same iteration.",
                 at=ours,
-                location=run.run_location(ours.engine_id),
                 evidence={"bytes": ours.bytes, "baselines": theirs, "limit": limit},
             )
 

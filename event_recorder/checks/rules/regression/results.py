@@ -22,11 +22,10 @@ from event_recorder.compare.tolerances import (
 from event_recorder.schema import Channel
 from event_recorder.views import metrics
 
-_HINT = "`event-recorder diff BASELINE RUN` tells where they part. If it is meant, record a new baseline."
 _SIGNS = {"higher": HIGHER_IS_BETTER, "lower": LOWER_IS_BETTER, None: 0}
 
 
-@rule("regression", needs=Channel.OUTPUT | Channel.OPTIM, baseline=True, hint=_HINT)
+@rule("regression", needs=Channel.OUTPUT | Channel.OPTIM, baseline=True)
 def loss_is_worse(run: Evidence, *, loss_share: float = 0.25, min_steps: int = 16) -> Iterator[Finding]:
     """Over the last quarter of the iterations that both runs have, the training loss is above the baseline's by more
     than its noise, and by a share of `loss_share` of what the baseline gained. With fewer than `min_steps` iterations
@@ -46,7 +45,6 @@ def loss_is_worse(run: Evidence, *, loss_share: float = 0.25, min_steps: int = 1
                 f"The loss averages {value:.4g} over iterations {window.iteration[0]} to {window.iteration[-1]}, "
                 f"against {in_baselines([f'{one:.4g}' for one in values])}. Up to {limit:.4g} would pass.",
                 at=run.first("steps", None, training.where, iteration=int(window.iteration[0])),
-                location=training.location,
                 evidence={"value": value, "baselines": values, "limit": limit},
             )
 
@@ -58,7 +56,7 @@ def _first_loss(run: Evidence) -> float:
     return float(curve.values[0]) if curve else np.nan
 
 
-@rule("regression", needs=Channel.OUTPUT, baseline=True, hint=_HINT)
+@rule("regression", needs=Channel.OUTPUT, baseline=True)
 def metric_is_worse(run: Evidence, *, metric_share: float = 0.05) -> Iterator[Finding]:
     """At the last iteration that both runs have, a metric is worse by a share of `metric_share` of its value, and by
     more than its recent changes and the number of examples explain. Which way is worse comes from the metric's class,

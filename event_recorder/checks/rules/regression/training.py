@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow.compute as pc
 
 from event_recorder.checks import Finding, rule
 from event_recorder.checks.evidence import IN_ENGINE, Evidence, ParameterKey, view
+from event_recorder.checks.samples import leaf_name
 from event_recorder.compare.pairing import last_iteration, our_names
 from event_recorder.compare.tolerances import in_baselines
 from event_recorder.schema import Channel
@@ -95,41 +95,21 @@ def _with_gradient(run: Evidence, until: int) -> set[ParameterKey]:
     return {(row.model, row.parameter) for row in rows}
 
 
-@dataclass
 class _Leaf:
     """One tensor or array of an engine's first batches."""
 
-    rows: list[Row]
-
-    @property
-    def name(self) -> str:
-        return f"batch.{self.rows[0].path}".rstrip(".")
-
-    @property
-    def dtype(self) -> str:
-        return str(self.rows[0].dtype)
-
-    @property
-    def sizes(self) -> list[Counter[int]]:
-        """For each axis, how often it has each size."""
-        shapes = [row.shape for row in self.rows if len(row.shape) == len(self.rows[0].shape)]
-        return [Counter(sizes) for sizes in zip(*shapes, strict=True)]
-
-    @property
-    def shape(self) -> str:
-        return str([sizes.most_common(1)[0][0] for sizes in self.sizes])
-
-    @property
-    def values(self) -> int:
-        return sum(int(np.prod(row.shape)) for row in self.rows)
-
-    @property
-    def mean(self) -> float:
-        return float(np.median([row.mean for row in self.rows]))
-
-    @property
-    def std(self) -> float:
-        return float(np.median([row.std for row in self.rows]))
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+        self.engine: str = rows[0].engine
+        self.name = leaf_name(rows[0].path)
+        self.dtype = str(rows[0].dtype)
+        shapes = [row.shape for row in rows if len(row.shape) == len(rows[0].shape)]
+        #: For each axis, how often it has each size.
+        self.sizes: list[Counter[int]] = [Counter(sizes) for sizes in zip(*shapes, strict=True)]
+        self.shape = [sizes.most_common(1)[0][0] for sizes in self.sizes]
+        self.values = sum(int(np.prod(row.shape)) for row in rows)
+        self.mean = float(np.median([row.mean for row in rows]))
+        self.std = float(np.median([row.std for row in rows]))
 
 
 @view
@@ -158,21 +138,16 @@ def inputs_have_another_shape(run: Evidence) -> Iterator[Finding]:
     """A tensor of the batch has another dtype or shape. An axis whose size varies, as with padding, counts only if its
     sizes are at least twice or at most half the baseline's."""
     changed = [
-        Row(leaf=leaf, before=theirs[0], engine=leaf.rows[0].engine)
+        Row(leaf=leaf, before=theirs[0])
         for leaf, theirs in _paired_leaves(run)
         if all(_other_shape(leaf, one) for one in theirs)
     ]
-    for own in grouped(changed, "engine").values():  # another batch size changes them all
+    for own in grouped(changed, "leaf.engine").values():  # another batch size changes them all
         leaf, before = own[0].leaf, own[0].before
         message = f"{leaf.name} is {leaf.dtype}{leaf.shape}, and in the baseline {before.dtype}{before.shape}."
         if len(own) > 1:
             message += f" It is not alone: {listing(one.leaf.name for one in own[1:])} changed too."
-        yield Finding.warning(
-            leaf.name,
-            message,
-            at=leaf.rows[0],
-            location=run.run_location(leaf.rows[0].engine_id),
-        )
+        yield Finding.warning(leaf.name, message, at=leaf.rows[0])
 
 
 def _other_shape(ours: _Leaf, theirs: _Leaf) -> bool:
@@ -194,7 +169,7 @@ def inputs_have_another_scale(run: Evidence, *, scale_factor: float = 1.7, min_v
     takes `min_values` values to tell."""
     pairs = [(leaf, theirs) for leaf, theirs in _paired_leaves(run) if "float" in leaf.dtype]
     for leaf, theirs in pairs:
-        is_largest = leaf.values == max(one.values for one, _ in pairs if one.rows[0].engine == leaf.rows[0].engine)
+        is_largest = leaf.values == max(one.values for one, _ in pairs if one.engine == leaf.engine)
         factor = scale_factor if is_largest else scale_factor**2
         if min(one.values for one in (leaf, *theirs)) >= min_values and all(
             _other_scale(leaf, one, factor) for one in theirs
@@ -207,7 +182,6 @@ def inputs_have_another_scale(run: Evidence, *, scale_factor: float = 1.7, min_v
                 f"{leaf.name} has a standard deviation of {leaf.std:.3g}, against {in_baselines(stds)}, and a mean of "
                 f"{leaf.mean:.3g}, against {in_baselines(means)}.",
                 at=leaf.rows[0],
-                location=run.run_location(leaf.rows[0].engine_id),
                 evidence={
                     "mean": leaf.mean,
                     "std": leaf.std,

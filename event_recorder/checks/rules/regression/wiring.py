@@ -21,17 +21,10 @@ class _Hook(NamedTuple):
     event: str
     handler: str
 
-
-class _Missing(NamedTuple):
-    hook: _Hook
-    calls: int
-    #: The least that any baseline leads one to expect.
-    expected: float
-
     @property
-    def owner(self) -> tuple[str, str]:
+    def owner(self) -> str:
         """A metric, for one, is three handlers."""
-        return self.hook.engine, self.hook.handler.partition(".")[0]
+        return self.handler.partition(".")[0]
 
 
 def _within_this_run(run: Evidence) -> pc.Expression:
@@ -80,17 +73,18 @@ def _new_places(run: Evidence, handler: str) -> list[_Hook]:
     return [] if handler == "<lambda>" else new
 
 
-def _missing(run: Evidence, share: float) -> Iterator[_Missing]:
+def _missing(run: Evidence, share: float) -> Iterator[Row]:
+    """Each `hook` that has too few `calls`, with the least that any baseline leads one to expect."""
     for hook in _hooks(run, run.baselines[0]):
         expected = min(_expected_calls(run, baseline, hook) for baseline in run.baselines)
         ours = _hooks(run, run).get(hook)
         if ours is None:
             if expected > 0:
-                yield _Missing(hook, 0, expected)
+                yield Row(hook=hook, calls=0, expected=expected)
         elif not _depends_on_values(run, hook.handler):
             enough_to_tell = expected >= (4 if ours.calls else 1)
             if enough_to_tell and ours.calls <= share * expected:
-                yield _Missing(hook, ours.calls, expected)
+                yield Row(hook=hook, calls=ours.calls, expected=expected)
 
 
 @rule("regression", baseline=True, hint=_HINT)
@@ -98,7 +92,7 @@ def handler_no_longer_runs(run: Evidence, *, calls_share: float = 0.5) -> Iterat
     """A handler of the baseline never runs, or has only a share of `calls_share` of its calls, although its event
     fires. Or an engine of the baseline never runs. Handlers are known by their names."""
     missing = [one for one in _missing(run, calls_share) if not _new_places(run, one.hook.handler)]
-    for (engine, owner), own in grouped(missing, "owner").items():
+    for (engine, owner), own in grouped(missing, "hook.engine", "hook.owner").items():
         hook, calls, expected = own[-1].hook, own[-1].calls, max(round(own[-1].expected), 1)
         name = hook.handler if len(own) == 1 else owner
         ran = f"runs {plural(calls, 'time')}" if calls else "no longer runs"
@@ -127,21 +121,20 @@ def _engines_that_no_longer_run(run: Evidence) -> list[str]:
 
 
 def _location(run: Evidence, hook: _Hook) -> str | None:
-    """Where it was attached or removed; or else where its engine runs."""
-    own = [row for row in run.registrations if row.handler == hook.handler and row.event == hook.event]
-    if own:
-        return str(own[-1].location) if own[-1].location else None
-    return next((one.location for one in run.engine_runs if one.engine == hook.engine), None)
+    """Where it was last attached or removed."""
+    own = (row for row in reversed(run.registrations) if row.handler == hook.handler and row.event == hook.event)
+    return next((row.location for row in own), None)
 
 
 @rule("regression", baseline=True, hint=_HINT)
 def handler_has_moved(run: Evidence) -> Iterator[Finding]:
     """A handler runs on another event or engine than in the baseline, or in another order among those of its event."""
     ours = _hooks(run, run)
-    for hook, _, _ in _missing(run, 0):
+    for hook in (one.hook for one in _missing(run, 0)):
         for new in _new_places(run, hook.handler)[:1]:
             places = [f"{one.event} of {one.engine}" if hook.engine != new.engine else one.event for one in (new, hook)]
-            yield _moved(run, new, f"{hook.handler} runs on {places[0]}, and in the baseline on {places[1]}.")
+            message = f"{hook.handler} runs on {places[0]}, and in the baseline on {places[1]}."
+            yield Finding.warning(hook.handler, message, at=run.row_at("handlers", ours[new].seq))
     for place, hooks in grouped(ours, "engine", "event").items():
         orders = [[hook for hook in _hooks(run, baseline) if hook[:2] == place] for baseline in run.baselines]
         shared = set(hooks).intersection(*orders)
@@ -156,9 +149,4 @@ def handler_has_moved(run: Evidence) -> Iterator[Finding]:
             others = overtaken or [other.handler for other in earlier_now if other not in earlier_then]
             side, other_side = ("before", "after") if overtaken else ("after", "before")
             message = f"{hook.handler} runs {side} {listing(others)} on {hook.event}, and in the baseline {other_side}."
-            yield _moved(run, hook, message)
-
-
-def _moved(run: Evidence, hook: _Hook, message: str) -> Finding:
-    call = run.row_at("handlers", _hooks(run, run)[hook].seq)
-    return Finding.warning(hook.handler, message, at=call, location=call and call.location)
+            yield Finding.warning(hook.handler, message, at=run.row_at("handlers", ours[hook].seq))
