@@ -95,7 +95,7 @@ def draw_watch(folder: Path) -> None:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "train.py"], cwd=folder, env=variables, **pipes) as training:
         next(line for line in training.stdout if line == "held\n")
-        reader = load(folder / "ignite_debug" / "digits").reader
+        reader = load(folder / "ignite_debug" / "digits")
         lines = [*Status(reader).look(), *finding_lines(run_checks(reader))]
         training.communicate("\n")
     console = Console(record=True, width=104, file=io.StringIO(), force_terminal=True)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ import pandas as pd
 from event_recorder.checks import Findings, Rule, run_checks
 from event_recorder.checks.config import Config, Thresholds
 from event_recorder.checks.registry import all_rules
-from event_recorder.compare.diff import Difference, diff
+from event_recorder.compare.diff import diff
 from event_recorder.errors import RecordingError, RecordingWarning, SettingError
 from event_recorder.reports import overview
 from event_recorder.reports.display import Page, PlainText
@@ -93,42 +93,17 @@ class Recording(Reader):
 
     # Assertions
 
-    def sequence(self, engine: object = None) -> list[str]:
-        """The names of the events in order: of all engines, or of one given as an object or a name."""
-        return assertions.sequence(self, engine)
-
-    def count(self, selector: object) -> int:
-        return assertions.count(self, selector)
-
-    def outline(self) -> str:
-        """The run as indented text with loops folded, and no times, addresses or paths."""
-        return outline.outline(self)
-
-    def assert_count(self, selector: object, n: int, *, each: str | None = None, engine: object = None) -> None:
-        """The selector occurs `n` times in all, or in every epoch or iteration, as for `assert_order`."""
-        assertions.assert_count(self, selector, n, each, engine)
+    sequence = assertions.sequence
+    count = assertions.count
+    outline = outline.outline
+    assert_count = assertions.assert_count
+    assert_order = order.assert_order
+    assert_followed_by = order.assert_followed_by
+    assert_gradients_finite = gradients.assert_gradients_finite
+    assert_gradients_flow = gradients.assert_gradients_flow
 
     def assert_never(self, selector: object) -> None:
-        assertions.assert_count(self, selector, 0)
-
-    def assert_order(self, *selectors: object, each: str | None = None, engine: object = None) -> None:
-        """Each selector occurs after the one before it, and not already before that one.
-
-        With `each="epoch"` or `"iteration"` this must hold in every epoch or iteration of `engine` (by default the
-        outermost), the rows of the engines nested in it included.
-        """
-        order.assert_order(self, selectors, each, engine)
-
-    def assert_followed_by(self, a: object, b: object) -> None:
-        """`a` occurs, and each `a` is followed by a `b` before the next `a`."""
-        order.assert_followed_by(self, (a, b))
-
-    def assert_gradients_finite(self) -> None:
-        gradients.assert_gradients_finite(self)
-
-    def assert_gradients_flow(self, *name_patterns: str) -> None:
-        """Each matching parameter (by default, each trainable one) had a non-zero gradient at some step."""
-        gradients.assert_gradients_flow(self, name_patterns)
+        self.assert_count(selector, 0)
 
     def assert_parameters_changed(self, *name_patterns: str, epoch: Counts = None, engine: object = None) -> None:
         """Each matching parameter (by default, each trainable one) changed in each chosen epoch, or else in any."""
@@ -139,6 +114,8 @@ class Recording(Reader):
         parameters.assert_parameters_frozen(self, name_patterns, epoch, engine)
 
     # Diagnosis
+
+    diff = diff
 
     def check(
         self,
@@ -167,18 +144,6 @@ class Recording(Reader):
             raise AssertionError("\n\n".join(["Expected healthy training.", *map(str, failures)]))
         if not self.row_count("steps"):
             raise AssertionError("assert_healthy has nothing to look at: no step was recorded.")
-
-    def diff(
-        self,
-        other: "Recording",
-        *,
-        rtol: float = 0.0,
-        atol: float = 0.0,
-        ranks: tuple[int, int] | None = None,
-        ignore: Collection[str] = (),
-    ) -> Difference:
-        """The first point where this run and `other` part. `ranks=(0, 1)` compares one rank of each."""
-        return diff(self, other, rtol=rtol, atol=atol, ranks=ranks, ignore=ignore)
 
 
 def load(path: AnyPath | None = None, *, attempt: Attempt = "latest") -> Recording:

@@ -37,7 +37,10 @@ def duration(seconds: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{'es' if noun.endswith(('s', 'tch')) else 's'}"
+    if count == 1:
+        return f"{count:,} {noun}"
+    ending = "es" if noun.endswith(("s", "tch")) else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def listing(names: Iterable[str], limit: int = 3) -> str:

@@ -1,6 +1,5 @@
 """Which checkpoints a run left behind."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
@@ -17,21 +16,17 @@ def kept_checkpoints(recording: Reader) -> pd.DataFrame:
     """
     rows = recording.pinned().table("checkpoints").sort_values("timestamp", kind="stable")
     rows = rows[rows.file.notna()].fillna({"folder": "", "old_folder": ""})
-    kept = surviving(rows.itertuples())
+    #: The row that saved each remaining file, by folder and name.
+    kept: dict[tuple[str, str], Any] = {}
+    for row in rows.itertuples():
+        if row.action in ("saved", "removed", "overwriting"):
+            kept.pop((row.folder, row.file), None)
+        if row.action == "saved":
+            kept[row.folder, row.file] = row
+        elif row.action == "renamed" and (old := (row.old_folder or row.folder, row.old_file)) in kept:
+            kept[row.folder, row.file] = kept.pop(old)
+
     chosen = rows.loc[[row.Index for row in kept.values()]]
     chosen = chosen.assign(folder=[folder for folder, _ in kept], file=[file for _, file in kept])
     chosen = chosen.assign(epoch=chosen.root_epoch, iteration=chosen.root_iteration)
     return chosen[_COLUMNS].reset_index(drop=True)
-
-
-def surviving(rows: Iterable[Any]) -> dict[tuple[str, str], Any]:
-    """Replay rows of `checkpoints`. Returns the row that saved each remaining file, by folder and name."""
-    files: dict[tuple[str, str], Any] = {}
-    for row in rows:
-        if row.action in ("saved", "removed", "overwriting"):
-            files.pop((row.folder, row.file), None)
-        if row.action == "saved":
-            files[row.folder, row.file] = row
-        elif row.action == "renamed" and (old := (row.old_folder or row.folder, row.old_file)) in files:
-            files[row.folder, row.file] = files.pop(old)
-    return files

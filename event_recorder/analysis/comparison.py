@@ -31,10 +31,10 @@ def compare(recordings: Iterable[Reader] | Mapping[str, Reader], *, check: bool 
     """
     if isinstance(recordings, str | Path) or not isinstance(recordings, Iterable):
         raise SettingError(f"compare takes several recordings, as from load_all(), not a {type(recordings).__name__}")
-    named = (
-        recordings.items() if isinstance(recordings, Mapping) else [(one.folder.path.name, one) for one in recordings]
-    )
-    entries = [entry_of(recording, name, check=check) for name, recording in named]
+    if isinstance(recordings, Mapping):
+        entries = [entry_of(one, name, check=check) for name, one in recordings.items()]
+    else:
+        entries = [entry_of(one, one.folder.path.name, check=check) for one in recordings]
     for entry in entries:
         if entry.error is not None:
             warnings.warn(f"{entry.name} cannot be read: {entry.error}", RecordingWarning, stacklevel=2)

@@ -17,39 +17,15 @@ def note(subject: str, message: str, hint: str) -> Finding:
     return Finding(NOT_CHECKED, "note", subject, None, None, None, message, hint)
 
 
-class Unchecked:
-    """The kinds with a rule that the recording has too little for."""
-
-    def __init__(self) -> None:
-        self._missing_channels = Channel(0)
-        self._without_channels: set[str] = set()
-        self._without_tables: set[str] = set()
-
-    @property
-    def kinds(self) -> set[str]:
-        return self._without_channels | self._without_tables
-
-    def admits(self, rule: Rule, run: Evidence) -> bool:
-        """Whether the rule can run. If not, that is noted."""
-        if missing := rule.needs & ~run.channels:
-            self._missing_channels |= missing
-            self._without_channels.add(rule.kind)
-            return False
-        if not all(map(run.has, rule.tables)):
-            self._without_tables.add(rule.kind)
-            return False
-        return True
-
-    def notes(self) -> Iterator[Finding]:
-        if self._without_channels:
-            channels = ", ".join(sorted(channel_names(self._missing_channels)))
-            kinds = ", ".join(sorted(self._without_channels))
-            message = f"Without the channels {channels}, these were not checked: {kinds}."
-            yield note("channels", message, "Record at the default level.")
-        if self._without_tables:
-            kinds = ", ".join(sorted(self._without_tables))
-            message = f"An older release made this recording, so these were not checked, or only in part: {kinds}."
-            yield note("release", message, "Record the run again with this release.")
+def of_rules(unchecked: dict[Rule, Channel]) -> Iterator[Finding]:
+    """For the rules that could not run, each with the channels that it lacked: none, if it lacked a table."""
+    if kinds := ", ".join(sorted({rule.kind for rule, missing in unchecked.items() if missing})):
+        channels = ", ".join(sorted({name for missing in unchecked.values() for name in channel_names(missing)}))
+        message = f"Without the channels {channels}, these were not checked: {kinds}."
+        yield note("channels", message, "Record at the default level.")
+    if kinds := ", ".join(sorted({rule.kind for rule, missing in unchecked.items() if not missing})):
+        message = f"An older release made this recording, so these were not checked, or only in part: {kinds}."
+        yield note("release", message, "Record the run again with this release.")
 
 
 def of_recording(reader: Reader, processes: Sequence[Evidence], in_all: int) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from event_recorder.checks.kinds import KINDS, Kind
 from event_recorder.checks.registry import Rule, all_rules, installed_rules
 from event_recorder.checks.source import kinds_ignored_at, source_line
 from event_recorder.compare.pairing import by_rank
+from event_recorder.schema import Channel
 from event_recorder.storage.reader import Reader
 from event_recorder.text import listing
 from event_recorder.views.tables import grouped
@@ -86,7 +87,7 @@ class _Runner:
         self._fired: set[str] = set()
         self._ranks: set[int] = set()
         self._seen_on: dict[_Key, set[int]] = {}
-        self._unchecked = limits.Unchecked()
+        self._unchecked: dict[Rule, Channel] = {}
         self._crashes: dict[Rule, Finding] = {}
 
     def run(self, processes: Sequence[Evidence], distributed: Sequence[list[Evidence]]) -> None:
@@ -100,11 +101,14 @@ class _Runner:
                     self._apply(rule, process, process, {process.manifest.global_rank})
 
     def _apply(self, rule: Rule, subject: object, process: Evidence, ranks: set[int]) -> None:
+        missing = rule.needs & ~process.channels
+        if missing or not all(map(process.has, rule.tables)):
+            self._unchecked[rule] = missing | self._unchecked.get(rule, missing)
+            return
         try:
-            if self._unchecked.admits(rule, process):
-                for finding in rule.function(subject, **self._config.thresholds_of(rule)) or ():
-                    self._keep(_complete(finding, rule, process), rule, process, ranks)
-                self.ran.add(rule)
+            for finding in rule.function(subject, **self._config.thresholds_of(rule)) or ():
+                self._keep(_complete(finding, rule, process), rule, process, ranks)
+            self.ran.add(rule)
         except Exception as error:
             self._crashes.setdefault(rule, _crash_note(rule, error))
 
@@ -129,7 +133,7 @@ class _Runner:
     def _ruled_out(self, symptom: str, process: Evidence) -> list[str]:
         """The causes of a symptom that were fully checked, could have fired, and did not."""
         causes = {rule.kind for rule in self.ran if symptom in rule.explains}
-        doubtful = self._fired | self._unchecked.kinds | {rule.kind for rule in self._crashes}
+        doubtful = self._fired | {rule.kind for rule in (*self._unchecked, *self._crashes)}
         return sorted(kind for kind in causes - doubtful if process.has_any(KINDS.get(kind, Kind()).given))
 
     def _with_ranks(self, key: _Key, finding: Finding) -> Finding:
@@ -145,7 +149,7 @@ class _Runner:
             message = f"The rules of the entry point {name} could not be loaded: {_describe(error)}"
             yield limits.note(name, message, "Repair or uninstall the package that declares it.")
         yield from self._crashes.values()
-        yield from self._unchecked.notes()
+        yield from limits.of_rules(self._unchecked)
 
 
 def _complete(finding: Finding, rule: Rule, process: Evidence) -> Finding:

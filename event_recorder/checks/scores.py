@@ -6,6 +6,7 @@ import numpy as np
 
 from event_recorder.checks.courses import loss_fell
 from event_recorder.checks.evidence import Evidence
+from event_recorder.text import plural
 from event_recorder.views.metrics import direction
 from event_recorder.views.tables import Row, grouped
 from event_recorder.views.weights import trained_between, weights_seen
@@ -61,3 +62,12 @@ def scored_twice(run: Evidence, calls: list[Row]) -> list[tuple[Row, Row]]:
 def latest(calls: list[Row]) -> dict[str, list[float]]:
     """A finding's evidence."""
     return {"scores": [call.score for call in calls[-20:]]}
+
+
+def two_scores(pairs: list[tuple[Row, Row]]) -> str:
+    """The words for what `scored_twice` found."""
+    first, second = pairs[0]
+    return (
+        f"was given two scores for the same weights {plural(len(pairs), 'time')}, first {first.score:.4g} and "
+        f"{second.score:.4g}, so it compares results on different data"
+    )

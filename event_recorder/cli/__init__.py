@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse(list(sys.argv[1:] if argv is None else argv))
     with warnings.catch_warnings():
         warnings.simplefilter("always", RecordingWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
         try:
             return _dispatch(args)
         except KeyboardInterrupt:
@@ -43,7 +43,3 @@ def _dispatch(args: Namespace) -> int:
 
     status: int | None = getattr(commands, f"run_{args.command}")(args)
     return status or 0
-
-
-def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    warn(str(message))

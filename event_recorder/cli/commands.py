@@ -72,7 +72,9 @@ def run_list(args: Namespace) -> None:
 
     def read(path: Path) -> tuple[Entry, overview.Summary]:
         recording = Recording(path)
-        check = path in newest and _is_short(recording) if args.check is None else args.check
+        check = args.check
+        if check is None:
+            check = path in newest and _is_short(recording)
         entry = entry_of(recording, path.name, check=check)
         if entry.error is None:
             return entry, overview.headline(recording)
@@ -140,9 +142,8 @@ def run_diff(args: Namespace) -> int:
     options = {"rtol": args.rtol, "atol": args.atol, "ranks": args.ranks and tuple(args.ranks), "ignore": args.ignore}
     first, second = _open(args, a), _open(args, b)
     difference = first.diff(second, **options)
-    print_result(
-        args, difference.to_dict(), [printable(f"A: {first.path}"), printable(f"B: {second.path}"), str(difference)]
-    )
+    heading = [printable(f"A: {first.path}"), printable(f"B: {second.path}")]
+    print_result(args, difference.to_dict(), [*heading, str(difference)])
     return int(not difference.identical)
 
 

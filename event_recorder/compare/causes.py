@@ -186,20 +186,19 @@ class _Comparison:
 
     def _state(self, settings: list[Cause]) -> Iterator[Cause]:
         weights = self._differences("weights")
-        has_other_shapes = any(
-            layout(ours["fingerprint"] or "") != layout(theirs["fingerprint"] or "") for ours, theirs in weights
-        )
+        has_other_shapes = any(_are_shaped_apart(*pair) for pair in weights)
         generators = [pair for pair in self._differences("rng") if self._matters(pair[0])]
         # Making another model draws other numbers, even from the same seed.
         generators = [pair for pair in generators if not has_other_shapes or self._seeds_differ(pair[0]["subject"])]
         likely = [pair for pair in generators if not self._may_be_an_imports(pair[0])]
-        generators = likely if likely or settings else generators
+        if likely or settings:
+            generators = likely
         yield from (Cause("rng", self._describe_generator(ours)) for ours, _ in generators)
         has_other_seed = any(ours["subject"] == "torch" and self._seeds_differ("torch") for ours, _ in generators)
         for ours, theirs in weights:
             was_drawn = has_other_seed and not ours["root_iteration"] and not (ours["loaded"] or theirs["loaded"])
             has_drifted = self._was_equal_earlier(ours) and bool(settings or generators)
-            if layout(ours["fingerprint"] or "") != layout(theirs["fingerprint"] or ""):
+            if _are_shaped_apart(ours, theirs):
                 yield Cause("weights", f"{ours['subject']} has other shapes")
             elif ours["loaded"] != theirs["loaded"] or not (was_drawn or has_drifted):
                 yield Cause("weights", f"{ours['subject']} differs {_since(ours)}{_loading(ours, theirs)}")
@@ -253,6 +252,10 @@ def _is_used(side: _Side, generator: Row) -> bool:
     if was_used_in_setup and side.iteration is not None and side.iteration <= 1:
         return True
     return bool(before[-1]["fingerprint"] != own[len(before)]["fingerprint"])
+
+
+def _are_shaped_apart(ours: Row, theirs: Row) -> bool:
+    return layout(ours["fingerprint"] or "") != layout(theirs["fingerprint"] or "")
 
 
 def _since(row: Row) -> str:

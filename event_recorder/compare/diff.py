@@ -65,20 +65,20 @@ class Difference:
 
 
 def diff(
-    a: Reader,
-    b: Reader,
+    recording: Reader,
+    other: Reader,
     *,
     rtol: float = 0.0,
     atol: float = 0.0,
     ranks: tuple[int, int] | None = None,
     ignore: Collection[str] = (),
 ) -> Difference:
-    """Compare rank with rank, or `a`'s `ranks[0]` with `b`'s `ranks[1]`, from the first iteration that both have."""
+    """The first point where this run and `other` part, rank by rank. `ranks=(0, 1)` compares one rank of each."""
     ignored = _parse_ignore(ignore)
     if not (rtol >= 0 and atol >= 0):
         raise SettingError(f"tolerances cannot be negative, as in rtol={rtol}, atol={atol}")
-    left = _chosen_ranks(a, ranks and ranks[0])
-    right = _chosen_ranks(b, ranks and ranks[1])
+    left = _chosen_ranks(recording, ranks and ranks[0])
+    right = _chosen_ranks(other, ranks and ranks[1])
     pairs = [(left[key], right[key]) for key in left if key in right]
     found = [_Comparison(*pair, Tolerance(rtol, atol), ignored).run() for pair in pairs]
     result = min(found, key=lambda each: (each.identical, each.iteration or 0), default=Difference())
@@ -88,8 +88,9 @@ def diff(
             result = Difference(False, what="ranks", subject="number of processes", a=in_a, b=in_b, notes=result.notes)
         else:
             result.notes.append(f"only the ranks in both were compared: A has {in_a}, and B {in_b}")
-    result.notes += [f"{name}: {gap}" for name, side in (("A", a), ("B", b)) for gap in side.gaps()]
-    result.times = _changed_times(*pairs[0]) if pairs else []
+    result.notes += [f"{name}: {gap}" for name, side in (("A", recording), ("B", other)) for gap in side.gaps()]
+    if pairs:
+        result.times = _changed_times(*pairs[0])
     return result
 
 
@@ -135,8 +136,15 @@ class _Comparison:
         self._notes: list[str] = []
 
     def run(self) -> Difference:
-        common = self._common_iterations() & self._common_engines()
-        detailed = common & self._detailed_in_both()
+        common = self._common_iterations()
+        if self._across_ranks:  # rank 0 often validates alone
+            common &= self._on_both_ranks("events", "engine")
+        detailed = common
+        if (grid := shared_grid(*self._both)) is not None:
+            detailed = common & grid
+            self._notes.append(
+                "batch, output and state were compared only in the steps that both runs recorded in detail"
+            )
         found = []
         for aspect in self._comparable_aspects():
             steps = detailed if aspect.table.is_detail else common
@@ -189,17 +197,6 @@ class _Comparison:
             return pc.scalar(True)
         self._notes.append(f"A begins at iteration {starts[0]} and B at {starts[1]}; compared from {max(starts)}")
         return pc.field("root_iteration") >= max(starts)
-
-    def _detailed_in_both(self) -> pc.Expression:
-        grid = shared_grid(*self._both)
-        if grid is None:
-            return pc.scalar(True)
-        self._notes.append("batch, output and state were compared only in the steps that both runs recorded in detail")
-        return grid
-
-    def _common_engines(self) -> pc.Expression:
-        """Rank 0 often validates alone."""
-        return self._on_both_ranks("events", "engine") if self._across_ranks else pc.scalar(True)
 
     def _shared_by_ranks(self, aspect: Aspect) -> pc.Expression:
         """Rank 0 often logs and saves alone, and each rank has its own shard."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -68,19 +68,12 @@ def their_times(ours: Tables, theirs: Tables) -> dict[Call, Times]:
     return {call._replace(engine=names.get(call.engine, "")): times for call, times in call_times(theirs).items()}
 
 
-class PairedLoss(NamedTuple):
-    """A trainer's main run and its loss, with the others' losses, all cut to the iterations that they share."""
-
-    training: EngineRun
-    ours: Curve
-    theirs: list[Curve]
-
-
 def trainings_by_engine(tables: Tables) -> dict[str, list[EngineRun]]:
     return grouped((run for run in trainings(tables) if not is_rate_search(tables, run)), "engine")
 
 
-def paired_losses(ours: Tables, others: Sequence[Tables]) -> list[PairedLoss]:
+def paired_losses(ours: Tables, others: Sequence[Tables]) -> list[tuple[EngineRun, Curve, list[Curve]]]:
+    """Each trainer's main run and its loss, with the others' losses, all cut to the iterations that they share."""
     found = []
     for engine, own in trainings_by_engine(ours).items():
         training = _longest(own)
@@ -96,7 +89,7 @@ def paired_losses(ours: Tables, others: Sequence[Tables]) -> list[PairedLoss]:
             curve = curve[np.isin(curve.iteration, other.iteration)]
         if theirs and curve:
             shared = [other[np.isin(other.iteration, curve.iteration)] for other in theirs]
-            found.append(PairedLoss(training, curve, shared))
+            found.append((training, curve, shared))
     return found
 
 
@@ -112,15 +105,8 @@ def _counterpart(training: EngineRun, ours: list[EngineRun], theirs: list[Engine
     return _longest(theirs)
 
 
-class PairedMetric(NamedTuple):
-    """A metric up to the last iteration that all have. Each of `theirs` ends with its last value before ours."""
-
-    series: Series
-    ours: Curve
-    theirs: list[Curve]
-
-
-def paired_metrics(ours: Tables, others: Sequence[Tables]) -> list[PairedMetric]:
+def paired_metrics(ours: Tables, others: Sequence[Tables]) -> list[tuple[Series, Curve, list[Curve]]]:
+    """Each metric up to the last iteration that all have. The others' curves end with their last value before ours."""
     counterparts = [_their_metrics(ours, other) for other in others]
     found = []
     for series in metric_series(ours, end_to_end=True):
@@ -128,7 +114,7 @@ def paired_metrics(ours: Tables, others: Sequence[Tables]) -> list[PairedMetric]
             curve = series.curve[series.curve.iteration <= min(other.iteration[-1] for other in theirs)]
             earlier = (other[other.iteration <= curve.iteration.max(initial=-1)] for other in theirs)
             if theirs := list(filter(None, earlier)):
-                found.append(PairedMetric(series, curve, theirs))
+                found.append((series, curve, theirs))
     return found
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from event_recorder.errors import SettingError
 from event_recorder.views import runs, series
-from event_recorder.views.curves import Curve
 from event_recorder.views.outcome import outcome
 from event_recorder.views.series import Source
 from event_recorder.views.settings import Setting, arguments, settings
@@ -66,8 +65,7 @@ def _read(name: str, processes: list[Tables]) -> Entry:
         settings={"processes": len(processes), **settings(main, training)},
         arguments=arguments(main.manifest.command),
     )
-    steps = runs.steps(main).get(training, Curve()) if training else Curve()
-    if training and (ended := steps[~np.isnan(steps.values)]):
+    if training and (steps := runs.steps(main).get(training)) and (ended := steps[~np.isnan(steps.values)]):
         entry.iterations = int(ended.iteration[-1]) + series.course(main).offsets.get(training, 0)
         entry.step_s = float(np.median(ended.values)) / 1e9
     return entry

@@ -168,7 +168,11 @@ def _lines(node: Node) -> list[str]:
 def _look(node: Node) -> dict[str, str]:
     if node.calls == 0:
         return {"style": "rounded,dashed", "fontcolor": _GREY, "color": _GREY}
-    fill = "#dbe9f6" if node.event == STEP else "#e3f4ec" if node.is_metric else "white"
+    fill = "white"
+    if node.event == STEP:
+        fill = "#dbe9f6"
+    elif node.is_metric:
+        fill = "#e3f4ec"
     return {"style": "rounded,filled", "fillcolor": fill}
 
 

@@ -254,7 +254,8 @@ def _incident_lines(found: list[Summary]) -> list[str]:
 def incident_cells(row: Summary, most_indices: int = 4) -> list[str]:
     rank = "" if row["rank"] is None else f" on rank {row['rank']}"
     samples = f"samples {listing(map(str, row['indices']), most_indices)}" if row["indices"] else ""
-    return [f"{row['engine']}{rank}, iteration {row['iteration']}", row["text"], samples, "saved" * bool(row["saved"])]
+    saved = "saved" if row["saved"] else ""
+    return [f"{row['engine']}{rank}, iteration {row['iteration']}", row["text"], samples, saved]
 
 
 def _checkpoint_lines(checkpoints: list[dict[str, Any]]) -> list[str]:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from event_recorder.selection import Ranges
@@ -13,7 +12,7 @@ from event_recorder.storage.reader import Reader
 from event_recorder.trace.wording import handler_label
 from event_recorder.views.losses import loss
 from event_recorder.views.runs import engine_labels, run_calls, runs_by_key
-from event_recorder.views.tables import RUN, Tables, each_process, within
+from event_recorder.views.tables import RUN, Tables, as_rows, each_process, within
 from event_recorder.views.times import END
 
 TraceEvent = dict[str, Any]
@@ -55,7 +54,7 @@ class _Timeline:
         yield from self._losses()
         for row in self._rows("optimizer_steps", ["optimizer", "optimizer_id", "group", "lr"]):
             name = f"lr ({row['optimizer']} {row['optimizer_id']}, group {row['group']})"
-            yield from self._counter(name, row["ns"], row["lr"])
+            yield from self._counter(name, row["timestamp"], row["lr"])
 
     def _microseconds(self, ns: int) -> int:
         """Perfetto truncates a slice's start and its duration separately, and drops slices that then overlap.
@@ -66,16 +65,15 @@ class _Timeline:
 
     def _rows(self, table: str, columns: list[str]) -> Iterator[TraceEvent]:
         for part in self._tables.parts(table, [*columns, "timestamp"], self._chosen):
-            yield from (
-                part.drop_columns("timestamp").append_column("ns", part["timestamp"].cast(pa.int64())).to_pylist()
-            )
+            yield from map(vars, as_rows(part))
 
     def _slices(self) -> Iterator[TraceEvent]:
         tracks = _tracks(self._tables)
         last_moment = self._last_moment()
         for table, columns in _SLICES.items():
             for row in self._rows(table, ["engine", "engine_id", "epoch", "iteration", "duration_ns", *columns]):
-                began, took = row.pop("ns"), row.pop("duration_ns")
+                began = row.pop("timestamp")
+                took = row.pop("duration_ns")
                 start = self._microseconds(began)
                 end = self._microseconds(last_moment if took is None else began + took)
                 timing = {"ph": "i"} if took == 0 else {"ph": "X", "dur": end - start}

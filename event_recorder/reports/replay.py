@@ -120,7 +120,8 @@ def _verdict(summary: Summary) -> str:
         return f"Reproduced {step}: it raised the same error."
     if recorded is None:
         return f"Reproduced {step}: its output is NaN again."
-    return f"Reproduced {step}: its loss is {number(recorded)} again{', to the bit' * math.isfinite(recorded)}."
+    again = "again, to the bit" if math.isfinite(recorded) else "again"
+    return f"Reproduced {step}: its loss is {number(recorded)} {again}."
 
 
 def _sample_lines(summary: Summary) -> list[str]:
@@ -132,7 +133,7 @@ def _sample_lines(summary: Summary) -> list[str]:
     if samples[0]["index"] is None:
         place, heading = "position", "position in the batch"
     rows = [
-        [str(sample[place]), number(sample["loss"]), "its input is not finite" * sample["has_nonfinite_input"]]
+        [str(sample[place]), number(sample["loss"]), "its input is not finite" if sample["has_nonfinite_input"] else ""]
         for sample in samples[:_MOST_SAMPLES]
     ]
     lines = aligned([[heading, "loss", ""], *rows], right=(0, 1))

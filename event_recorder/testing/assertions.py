@@ -15,20 +15,24 @@ from event_recorder.text import listing, plural
 __tracebackhide__ = True
 
 
-def sequence(recording: Reader, engine: object) -> list[str]:
+def sequence(recording: Reader, engine: object = None) -> list[str]:
+    """The names of the events in order: of all engines, or of one given as an object or a name."""
     matcher = Matcher(recording)
     names: list[str] = matcher.reader.arrow("events", ["event"], matcher.engine_filter(engine))["event"].to_pylist()
     return names
 
 
-def count(recording: Reader, value: object) -> int:
-    selector = as_selector(value)
+def count(recording: Reader, selector: object) -> int:
+    selector = as_selector(selector)
     matcher = Matcher(recording)
     return len(matcher.rows(matcher.reader, selector, matcher.filter(selector)))
 
 
-def assert_count(recording: Reader, value: object, n: int, each: str | None = None, engine: object = None) -> None:
-    selector = as_selector(value)
+def assert_count(
+    recording: Reader, selector: object, n: int, *, each: str | None = None, engine: object = None
+) -> None:
+    """The selector occurs `n` times in all, or in every epoch or iteration, as for `assert_order`."""
+    selector = as_selector(selector)
     if each is not None:
         expected = f"{selector!r} {plural(n, 'time')}"
         assert_in_each(recording, expected, [selector], partial(_miscounted, n), each, engine)

@@ -1,5 +1,6 @@
 """The parts of a failure's text: the rows around a place, and where handlers were attached."""
 
+from bisect import bisect_right
 from collections.abc import Collection
 from typing import Any
 
@@ -41,7 +42,7 @@ def rows_around(reader: Reader, seq: int, tables: Collection[str] = ()) -> list[
         for row in rows.itertuples():
             lines[row.seq] = f"{_LABELS[table].format(**row._asdict()):<44} {place(row)}"
     order = sorted(lines)
-    marked = max(0, sum(other <= seq for other in order) - 1)
+    marked = max(0, bisect_right(order, seq) - 1)
     shown = order[max(0, marked - _ROWS_EACH_SIDE) : marked + _ROWS_EACH_SIDE + 1]
     return ["Around it:", *(f"  {'>' if other == order[marked] else ' '} {lines[other]}" for other in shown)]
 

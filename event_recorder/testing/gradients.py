@@ -33,7 +33,8 @@ def assert_gradients_finite(recording: Reader) -> None:
             )
 
 
-def assert_gradients_flow(recording: Reader, patterns: Sequence[str]) -> None:
+def assert_gradients_flow(recording: Reader, *patterns: str) -> None:
+    """Each matching parameter (by default, each trainable one) had a non-zero gradient at some step."""
     rows = _gradient_totals(Matcher(recording), "assert_gradients_flow")
     if patterns:
         rows = matching_parameters(rows, patterns, "No optimizer that stepped holds a parameter matching")

@@ -1,6 +1,5 @@
 """Assertions on what came after what."""
 
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -18,7 +17,12 @@ from event_recorder.text import plural
 __tracebackhide__ = True
 
 
-def assert_order(recording: Reader, values: Sequence[object], each: str | None, engine: object) -> None:
+def assert_order(recording: Reader, *values: object, each: str | None = None, engine: object = None) -> None:
+    """Each selector occurs after the one before it, and not already before that one.
+
+    With `each="epoch"` or `"iteration"` this must hold in every epoch or iteration of `engine` (by default the
+    outermost), the rows of the engines nested in it included.
+    """
     if len(values) < 2:
         raise SettingError("assert_order needs at least two selectors")
     selectors = [as_selector(value) for value in values]
@@ -26,8 +30,9 @@ def assert_order(recording: Reader, values: Sequence[object], each: str | None, 
     assert_in_each(recording, expected, selectors, partial(_out_of_order, selectors), each, engine)
 
 
-def assert_followed_by(recording: Reader, values: Sequence[object]) -> None:
-    first, second = selectors = [as_selector(value) for value in values]
+def assert_followed_by(recording: Reader, a: object, b: object) -> None:
+    """`a` occurs, and each `a` is followed by a `b` before the next `a`."""
+    first, second = selectors = [as_selector(a), as_selector(b)]
     expected = f"every {first!r} to be followed by {second!r} before the next"
     assert_in_each(recording, expected, selectors, partial(_not_followed, first, second), None, None)
     if not count(recording, first):

@@ -36,6 +36,7 @@ class _Row(NamedTuple):
 
 
 def outline(recording: Reader) -> str:
+    """The run as indented text with loops folded, and no times, addresses or paths."""
     ranks = [
         _Item(f"rank {reader.manifests[0].global_rank}", _Tree(reader).items(None, None))
         for reader in recording.each_process()
@@ -97,14 +98,15 @@ def _fold(items: list[_Item]) -> tuple[_Item, ...]:
     """Fold equal neighbours, then patterns of them such as nine plain iterations and one that logs."""
     items = [item._replace(times=item.times * len(list(same))) for item, same in groupby(items)]
     for length in range(2, min(_LONGEST_PATTERN, len(items) // 2) + 1):
-        folded, at = [], 0
+        at = 0
         while at < len(items):
-            pattern, times = items[at : at + length], 1
-            while items[at + times * length : at + (times + 1) * length] == pattern:
-                times += 1
-            folded.append(_Item("repeat", tuple(pattern), times) if times > 1 else items[at])
-            at += times * length if times > 1 else 1
-        items = folded
+            pattern = items[at : at + length]
+            end = at + length
+            while items[end : end + length] == pattern:
+                end += length
+            if end > at + length:
+                items[at:end] = [_Item("repeat", tuple(pattern), (end - at) // length)]
+            at += 1
     return tuple(items)
 
 

@@ -145,4 +145,7 @@ def _numbers(row: Row, *names: str) -> list[str]:
 def _share(share: float | None) -> str:
     if not share:
         return ""
-    return "<1%" if share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
+    text = f"{share:.0%}"
+    if share < 1:
+        return {"0%": "<1%", "100%": ">99%"}.get(text, text)
+    return text

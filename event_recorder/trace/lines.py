@@ -158,12 +158,7 @@ def _errors(rows: Rows, _: Context) -> Iterator[Text]:
         yield _text(f"!! {row['type']}", f": {shorten(row['message'], 200)}")
 
 
-def _nothing(rows: Rows, _: Context) -> Iterator[Text]:
-    """For rows that only steer the renderer, or that other lines draw on."""
-    return iter(())
-
-
-_FUNCTIONS: dict[str, Callable[[Rows, Context], Iterator[Text]]] = {
+_FUNCTIONS: dict[str, Callable[[Rows, Context], Iterable[Text]]] = {
     "events": _events,
     "handlers": _handlers,
     "steps": _steps,
@@ -182,8 +177,8 @@ _FUNCTIONS: dict[str, Callable[[Rows, Context], Iterator[Text]]] = {
     "layers": layer_lines,
     "losses": loss_lines,
     "nonfinite_origins": origin_lines,
-    "runs": _nothing,
-    "accesses": _nothing,
+    "runs": lambda *_: (),  # they only steer the renderer
+    "accesses": lambda *_: (),  # other lines draw on them
 }
 #: The tables that the trace shows or reads.
 TRACED = frozenset([*CONTEXT_TABLES, *(name for name, table in TABLES.items() if table.trace is not None)])

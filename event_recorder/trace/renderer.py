@@ -164,4 +164,7 @@ def _place(table: str, row: Row, parent: _Call | None) -> Place:
     if table == "events" and row["event"] == "DATALOADER_STOP_ITERATION" and iteration is not None:
         iteration += 1  # it lies inside the fetch for the next one
     in_loop = table == "steps" or row.get("call") in ("next", "iter") or row.get("event") in ITERATION_EVENTS
-    return (*(parent.place if parent else ()), (run, iteration if in_loop and table != "registrations" else None))
+    if not in_loop or table == "registrations":
+        iteration = None
+    outer = parent.place if parent else ()
+    return (*outer, (run, iteration))

@@ -232,6 +232,8 @@ def _likeliest_loss(paths: list[str]) -> str | None:
 
 def _name_of(path: str, unnamed: str) -> str:
     """`loss` for `0.loss`, as a list may hold the outputs of each sample."""
-    if not path or path.isdigit():
-        return f"output {path}" if path else unnamed
-    return any_item(path).removeprefix("*.") if any_item(path).startswith("*.") else path
+    if path.isdigit():
+        return f"output {path}"
+    if any_item(path).startswith("*."):
+        return any_item(path).removeprefix("*.")
+    return path or unnamed

@@ -80,4 +80,4 @@ def progress(tables: Tables) -> Progress | None:
 
 def memory(tables: Tables) -> list[Row]:
     """The samples of `host_bytes` and `gpu_bytes`, in order."""
-    return tables.rows("memory", ["host_bytes", "gpu_bytes"], pc.field("host_bytes").is_valid())
+    return tables.rows("memory", ["moment", "host_bytes", "gpu_bytes"], pc.field("host_bytes").is_valid())

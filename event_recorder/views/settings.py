@@ -1,7 +1,6 @@
 """What a process ran with: its code, its command's options, its seeds, and its optimizers' and schedulers' settings."""
 
 import hashlib
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -40,7 +39,7 @@ def facts(tables: Tables, until_seq: float | None = None) -> Facts:
     found: Facts = {}
     numbers: dict[tuple[str, str], dict[int | None, int]] = {}
     for row in tables.rows("context"):
-        if row.seq > (math.inf if until_seq is None else until_seq):
+        if until_seq is not None and row.seq > until_seq:
             break
         ids = numbers.setdefault((row.kind, row.subject), {})
         own = found.setdefault(Subject(row.kind, row.subject, ids.setdefault(row.subject_id, len(ids))), {})
@@ -53,8 +52,9 @@ def facts(tables: Tables, until_seq: float | None = None) -> Facts:
 def settings(tables: Tables, training: EngineRun | None) -> dict[str, Setting]:
     """What the runs of a sweep may differ in, by name."""
     found = {} if training is None else _of_training(tables, training)
-    for name, value in _of_context(facts(tables)).items() if tables.has("context") else ():
-        found.setdefault(name, value)
+    if tables.has("context"):
+        for name, value in _of_context(facts(tables)).items():
+            found.setdefault(name, value)
     return found
 
 
@@ -81,13 +81,13 @@ def _of_context(known: Facts) -> dict[str, Setting]:
     optimizers = [subject for subject in known if subject.kind == "optimizer"]
     schedulers = dict.fromkeys(subject.name for subject in known if subject.kind == "scheduler")
     found: dict[str, Setting] = {"scheduler": "+".join(schedulers) or "none"}
-    for subject, values in known.items():
+    for subject in (subject for subject in known if subject.kind != "code"):
         prefix = ""
         if subject in optimizers[1:]:
             prefix = f"optimizer{optimizers.index(subject) + 1}."
         elif subject.kind in ("scheduler", "rng") and subject.name != "torch":
             prefix = f"{subject.name}."
-        for name, value in values.items() if subject.kind != "code" else ():
+        for name, value in known[subject].items():
             found.setdefault(prefix + name, "none" if value is None else value)
 
     git = known.get(Subject("code", "git"), {})

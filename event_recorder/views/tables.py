@@ -75,8 +75,10 @@ def grouped(rows: Iterable[T], *names: str) -> dict[Any, list[T]]:
 
 def within(iterations: Ranges | None) -> pc.Expression:
     """A filter for the rows in these iterations of the outermost engine."""
-    chosen = pc.scalar(iterations is None)
-    for first, last in iterations.spans if iterations else ():
+    if iterations is None:
+        return pc.scalar(True)
+    chosen = pc.scalar(False)
+    for first, last in iterations.spans:
         chosen |= (pc.field("root_iteration") >= first) & (pc.field("root_iteration") <= last)
     return chosen
 
@@ -177,8 +179,9 @@ class Tables:
             return reduce(_project(part, {key: key for key in by} | sources), (how for _, how in results.values()))
 
         parts = [reduce_part(part) for part in self.parts(table, [*by, *using, *stored], where, coded=by)]
-        if len(parts) <= 1:
-            return parts[0] if parts else reduce_part(schema.empty_table())
+        parts = parts or [reduce_part(schema.empty_table())]
+        if len(parts) == 1:
+            return parts[0]
         return reduce(pa.concat_tables(parts), ("sum" if how == "count" else how for _, how in results.values()))
 
     def arrow(self, table: str, columns: Sequence[str] | None = None, where: Any = None, **equal: Any) -> pa.Table:

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any
 
@@ -12,6 +12,7 @@ from event_recorder.storage.read.processes import Process
 from event_recorder.storage.read.query import in_parallel
 from event_recorder.storage.reader import Reader, rank_order, ranks_missing_from
 from event_recorder.text import duration, listing, plural
+from event_recorder.views.tables import grouped
 
 _COUNTERS = ["engine", "epoch", "iteration", "root_iteration"]
 #: With more ranks than this, those that are in one place share a line.
@@ -85,10 +86,7 @@ def lines_of(ranks: list[Whereabouts]) -> Iterator[str]:
     if len(ranks) <= _MOST_LINES:
         yield from map(str, ranks)
         return
-    by_place: dict[str, list[Whereabouts]] = {}
-    for rank in ranks:
-        by_place.setdefault(replace(rank, seconds=None).description, []).append(rank)
-    for together in by_place.values():
+    for together in grouped(ranks, "state", "engine", "epoch", "iteration", "inside").values():
         latest = min(together, key=lambda rank: rank.seconds or 0)
         numbers = _ranges([rank.global_rank for rank in together])
         yield f"{'ranks' if len(together) > 1 else 'rank'} {numbers}: {latest.description}"

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from event_recorder.schema import ENGINE_KEYS
 from event_recorder.views.runs import engine_names, engine_runs, registrations, run_calls
-from event_recorder.views.tables import IN_ENGINE, Row, Tables, view
+from event_recorder.views.tables import IN_ENGINE, Row, Tables, grouped, view
 from event_recorder.views.times import HANDLER, handler_costs
 
 #: Stands for an event, between ITERATION_STARTED and ITERATION_COMPLETED.
@@ -116,9 +116,7 @@ def _is_metric_key(key: str) -> bool:
 
 def _merge_metrics(nodes: list[Node]) -> set[Node]:
     """Adds the resets and updates of one engine's metrics to their results, and returns them."""
-    by_name: dict[str, list[Node]] = {}
-    for node in nodes:
-        by_name.setdefault(node.name, []).append(node)
+    by_name = grouped(nodes, "name")
     classes = [name.removesuffix(".iteration_completed") for name in by_name if name.endswith(".iteration_completed")]
     # The operands of `precision * recall` are updated, but have no result of their own.
     formulas = by_name.get("MetricsLambda.completed", [])

@@ -10,8 +10,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from event_recorder.storage.manifest import Manifest
-
 _TENSOR = re.compile(r"tensor\((.*)\)")
 _NUMBER = re.compile(r"-?(\d+\.?\d*(e[-+]?\d+)?|inf|nan)")
 _FILTER = re.compile(r"(?P<kind>every|once|after|before)=(?P<period>\d{1,18}\b)?")
@@ -62,10 +60,6 @@ _DERIVATIONS: dict[tuple[str | None, str], Callable[[pa.Table], pa.Array]] = {
 
 def derivable(table: str, schema: pa.Schema) -> list[str]:
     return [column for owner, column in _DERIVATIONS if owner in (None, table) and column in schema.names]
-
-
-def lacking(manifest: Manifest, table: str, columns: list[str]) -> list[str]:
-    return [column for column in columns if not manifest.knows(table, column)]
 
 
 def with_derived(table: str, rows: pa.Table, columns: list[str]) -> pa.Table:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from event_recorder.errors import SettingError
 from event_recorder.schema import STORED, TABLES
 from event_recorder.storage.journal.arrays import arrow_schema
-from event_recorder.storage.read.derived import derivable, lacking, with_derived
+from event_recorder.storage.read.derived import derivable, with_derived
 from event_recorder.storage.read.pieces import Piece, narrowed
 from event_recorder.text import nearest
 
@@ -28,26 +28,20 @@ _CODED = pa.dictionary(pa.int32(), pa.string())
 
 
 @cache
-def _schema(name: str) -> pa.Schema:
-    return arrow_schema(STORED[name])
-
-
-def schema_of(name: str, columns: Sequence[str] | None = None) -> pa.Schema:
+def schema_of(name: str) -> pa.Schema:
     if name not in STORED:
         raise SettingError(f"there is no table {name!r}. {nearest(name, TABLES)}")
-    schema = _schema(name)
-    for column in columns or ():
-        if column not in schema.names:
-            raise SettingError(f"the table {name} has no column {column!r}. {nearest(column, schema.names)}")
-    return schema
+    return arrow_schema(STORED[name])
 
 
 class Query:
     """Text columns named in `coded` stay dictionary-encoded, which makes reading and grouping by them twice as fast."""
 
     def __init__(self, name: str, columns: Sequence[str] | None, filters: Filters, coded: Collection[str] = ()) -> None:
-        self._name, self._plain_schema = name, schema_of(name, columns)
-        self._schema = self._plain_schema
+        self._name = name
+        self._schema = self._plain_schema = schema_of(name)
+        for column in set(columns or ()).difference(self._schema.names):
+            raise SettingError(f"the table {name} has no column {column!r}. {nearest(column, self._schema.names)}")
         self._coded = tuple(
             column.name for column in STORED[name].columns if column.name in coded and column.kind == "text"
         )
@@ -74,7 +68,7 @@ class Query:
         return where
 
     def __call__(self, piece: Piece) -> pa.Table:
-        if missing := lacking(piece.manifest, self._name, self._derivable):
+        if missing := [column for column in self._derivable if not piece.manifest.knows(self._name, column)]:
             whole = with_derived(self._name, piece.read(self._plain_schema, (), None, None), missing)
             rows = narrowed(whole.cast(self._schema), self._columns, self._where)
         else:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from event_recorder.checks import Evidence, Finding, Row, grouped, rule, scores, view
-from event_recorder.text import plural
 from event_recorder.views.weights import checkpoints
 
 
@@ -65,11 +64,8 @@ def saver_compares_different_data(run: Evidence, *, min_times: int = 2) -> Itera
     training and the validation data. The easier data then decides."""
     for calls in _scored(run):
         if len(pairs := scores.scored_twice(run, calls)) >= min_times:
-            first, second = pairs[0]
-            message = (
-                f"{second.saver} was given two scores for the same weights {plural(len(pairs), 'time')}, first "
-                f"{first.score:.4g} and {second.score:.4g}, so it compares results on different data."
-            )
+            _, second = pairs[0]
+            message = f"{second.saver} {scores.two_scores(pairs)}."
             yield Finding.warning(second.saver, message, at=second, evidence=scores.latest(calls))
 
 

@@ -40,12 +40,7 @@ def stopper_compares_different_data(run: Evidence, *, min_times: int = 2) -> Ite
     for calls in _stoppers(run):
         pairs = scores.scored_twice(run, calls)
         if len(pairs) >= min_times or any(second.stopped for _, second in pairs):
-            first, second = pairs[0]
-            what = (
-                f"was given two scores for the same weights {plural(len(pairs), 'time')}, first {first.score:.4g} and "
-                f"{second.score:.4g}, so it compares results on different data"
-            )
-            yield _misfire(run, calls, what)
+            yield _misfire(run, calls, scores.two_scores(pairs))
 
 
 @rule("early-stopping-misfire", tables="stopping_scores")

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 import numpy as np
-import pyarrow.compute as pc
 
 from event_recorder.checks import Evidence, Finding, Row, grouped, rule
 from event_recorder.views.curves import Floats
 from event_recorder.views.data import data_of
+from event_recorder.views.progress import memory
 
 _MB = 2**20
 
@@ -20,7 +20,7 @@ def memory_keeps_growing(
     """Host or device memory rose steadily, by `min_mb` MB and a share of `min_share`: from the end of the first of at
     least `min_epochs` epochs, or in the last three quarters of a shorter training of at least `min_steps` steps. A
     cache that fills during the first pass over the data is fine."""
-    for engine_id, rows in grouped(run.rows("memory", None, pc.field("host_bytes").is_valid()), "engine_id").items():
+    for engine_id, rows in grouped(memory(run), "engine_id").items():
         own = [one for one in run.engine_runs if one.engine_id == engine_id]
         before = dict(
             zip((one.engine_run for one in own), accumulate((one.steps for one in own), initial=0), strict=False)
@@ -38,12 +38,10 @@ def memory_keeps_growing(
         for place, column in (("host", "host_bytes"), ("device", "gpu_bytes")):
             sizes = np.array([getattr(row, column) for row in chosen], float) / _MB
             # Two rises may both be the allocator's, so they have to be larger.
-            least = min_mb * (2 if len(sizes) == 3 else 1)
-            if (
-                len(sizes) >= 3
-                and sizes[-1] - sizes[0] >= max(least, min_share * sizes[0])
-                and _is_steady(steps, sizes)
-            ):
+            if len(sizes) == 3 and sizes[-1] - sizes[0] < 2 * min_mb:
+                continue
+            has_grown = len(sizes) >= 3 and sizes[-1] - sizes[0] >= max(min_mb, min_share * sizes[0])
+            if has_grown and _is_steady(steps, sizes):
                 message = (
                     f"Memory on the {place} rose steadily from {sizes[0]:,.0f} MB to {sizes[-1]:,.0f} MB in "
                     f"{np.ptp(steps):,} steps, with no sign of a bound."

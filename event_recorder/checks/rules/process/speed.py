@@ -55,7 +55,8 @@ def fetches_take_the_time(
         wall = _wall_seconds(run, engine_id)
         if len(seconds) < min_batches or steady < max(min_seconds, share * wall):
             continue
-        if steady >= min_seconds_each * len(seconds) * (1 if np.median(seconds) >= min_seconds_each else _CLEARLY):
+        floor = min_seconds_each * len(seconds)
+        if steady >= _CLEARLY * floor or (steady >= floor and np.median(seconds) >= min_seconds_each):
             step = _loop_seconds(run, "steps").get(engine_id, 0) / len(seconds)
             yield Finding.warning(
                 engine_names(run)[engine_id],
@@ -159,7 +160,7 @@ def each_step_takes_longer(
 def _has_steady_batches(run: Evidence, training: EngineRun) -> bool:
     """They hold arrays, and those of the last quarter's steps are no larger than those of the first."""
     arrays = training.where & (pc.field("source") == "batch") & pc.field("device").is_valid()
-    began = training.start.iteration if training.start else 0
+    began = training.first_iteration - 1
     stretches = pc.field("iteration") <= began + 16, pc.field("iteration") > began + training.steps * 3 // 4
     first, last = (
         max((math.prod(row.shape) for row in run.rows("tensors", ["shape"], arrays & stretch)), default=0)

@@ -52,8 +52,9 @@ def loss_is_worse(run: Evidence, *, loss_share: float = 0.25, min_steps: int = 1
 def _first_loss(run: Evidence) -> float:
     """Before any step. NaN if there are several trainers, whose losses need not be alike."""
     trainers = list(trainings_by_engine(run).values())
-    curve = run.loss(trainers[0][0]) if len(trainers) == 1 else None
-    return float(curve.values[0]) if curve else np.nan
+    if len(trainers) == 1 and (curve := run.loss(trainers[0][0])):
+        return float(curve.values[0])
+    return np.nan
 
 
 @rule("regression", needs=Channel.OUTPUT, baseline=True)

@@ -35,7 +35,8 @@ def _within_this_run(run: Evidence) -> pc.Expression:
 @view
 def _hooks(run: Evidence, of: Evidence) -> dict[_Hook, Row]:
     """The handlers that an event reached in the run `of`, in order, and under the engine names of `run`."""
-    by, names = ["engine", "event", "handler"], our_names(run, of)
+    by = ["engine", "event", "handler"]
+    names = our_names(run, of)
     reached = of.totals("handlers", by, IN_ENGINE, seq=("seq", "min"))
     ran = of.totals("handlers", by, _within_this_run(run) & _RAN, calls=("seq", "count"))
     calls = {(row.engine, row.event, row.handler): row.calls for row in ran}
