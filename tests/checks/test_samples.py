@@ -17,7 +17,7 @@ def test_findings_give_the_indices_of_a_bad_batch():
         with er.record() as recording, contextlib.suppress(IndexError):
             fit(loader, epochs=1, prepare_batch=lambda batch, **_: (batch[0] / batch[0].std(1, keepdim=True), batch[1]))
         (finding,) = [one for top in recording.check() for one in (top, *top.effects) if one.kind == kind]
-        return re.search(r"of the loader's data set: ([\d, ]+)\.", finding.message)[1].split(", ")
+        return re.search(r"the loader's data set: ([\d, ]+)\.", finding.message)[1].split(", ")
 
     x, y = blobs(40)
     assert message("non-finite", x.index_fill(0, torch.tensor(27), torch.nan), y) == ["27"]
