@@ -4,7 +4,7 @@ import functools
 import itertools
 import types
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeGuard, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -54,6 +54,13 @@ class ByIdentity(Generic[T]):
         self._entries[id(key)] = (weakref.ref(key, functools.partial(self._entries.pop, id(key))), value)
         return value
 
+    def setdefault(self, key: object, make: Callable[[], T]) -> T:
+        value = self.get(key)
+        return self.put(key, make()) if value is None else value
+
+    def clear(self) -> None:
+        self._entries.clear()
+
     def items(self) -> list[tuple[Any, T]]:
         return [(key, value) for ref, value in list(self._entries.values()) if (key := ref()) is not None]
 
@@ -73,20 +80,15 @@ class Numbering:
         return self.of_part(*_split(thing))
 
     def of_part(self, owner: object, part: Hashable) -> int:
-        parts = self._numbers.get(owner)
-        if parts is None:
-            parts = self._numbers.put(owner, {}) if _weakly_referable(owner) else {}
+        parts = self._numbers.setdefault(owner, dict) if _weakly_referable(owner) else {}
         if part not in parts:
             parts[part] = next(self._count)
         return parts[part]
 
     def assign(self, thing: object, owner: object) -> None:
         """Count a thing among an object's own, as its methods are."""
-        parts = self._numbers.get(owner)
-        if parts is None and _weakly_referable(owner):
-            parts = self._numbers.put(owner, {})
-        if parts is not None:
-            parts["assigned", self(thing)] = self(thing)
+        if _weakly_referable(owner):
+            self._numbers.setdefault(owner, dict)["assigned", self(thing)] = self(thing)
 
     def belonging_to(self, owner: object) -> set[int]:
         """The numbers of an object, of its methods, and of what was assigned to it."""

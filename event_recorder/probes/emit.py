@@ -13,7 +13,7 @@ from event_recorder.identity import ByIdentity
 from event_recorder.introspect.torch.tensors import unobserved
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
-from event_recorder.runtime.rows import Pending, write_numbers, write_pending, write_site
+from event_recorder.runtime.rows import write_numbers, write_pending, write_site
 from event_recorder.runtime.stream import Site, stream
 from event_recorder.schema import Row
 from event_recorder.stats.device import widest
@@ -34,26 +34,15 @@ class _Copy(NamedTuple):
     event: Any
 
 
-class _Receiver(NamedTuple):
-    receive: Callable[..., None]
-
-    def fill(self, matrix: bytes) -> None:
-        self.receive(*array("d", matrix))
-
-
-class _Transfer(NamedTuple):
-    rows: list[tuple[Pending | _Receiver, Numbers]]
-    copies: list[_Copy]
-
-    def write(self) -> None:
-        for pending, numbers in self.rows:
-            pending.fill(numbers.tobytes())
+#: Takes a matrix of float64, once all of it is on the host.
+Receiver = Callable[[bytes], object]
+_Rows = list[tuple[Receiver, Numbers]]
 
 
 @dataclass
 class _Queue:
-    waiting: list[tuple[Pending | _Receiver, Numbers]] = field(default_factory=list)
-    under_way: deque[_Transfer] = field(default_factory=deque)
+    waiting: _Rows = field(default_factory=list)
+    under_way: deque[tuple[_Rows, list[_Copy]]] = field(default_factory=deque)
 
 
 #: By lane rather than by thread: autograd's thread writes in the lane of the step that waits for it.
@@ -72,29 +61,30 @@ def emit(site: Site, numbers: Numbers) -> None:
     if not numbers.waiting or is_printing():
         write_numbers(site, numbers.tobytes())
     else:
-        fill(write_pending(site), numbers)
+        fill(write_pending(site).fill, numbers)
 
 
 def emit_values(site: Site, values: list[Any]) -> None:
     """As `emit`, for a few numbers, Nones or tensors of one value: the cells of the site's rows, row after row."""
     if _HOST_TYPES.issuperset(map(type, values)):
         write_numbers(site, array("d", values).tobytes())
-        return
-    numbers = Numbers(1, len(values))
-    for column, value in enumerate(values):
-        numbers.put((0, column), value)
-    emit(site, numbers)
+    else:
+        emit(site, _as_numbers(values))
 
 
 def when_on_host(values: list[Any], receive: Callable[..., None]) -> None:
     """Call `receive(*values)` once those that are tensors have become numbers, without waiting for them."""
     if _HOST_TYPES.issuperset(map(type, values)):
         receive(*values)
-        return
+    else:
+        fill(lambda matrix: receive(*array("d", matrix)), _as_numbers(values))
+
+
+def _as_numbers(values: list[Any]) -> Numbers:
     numbers = Numbers(1, len(values))
     for column, value in enumerate(values):
         numbers.put((0, column), value)
-    fill(_Receiver(receive), numbers)
+    return numbers
 
 
 def emit_row(table: str, row: Row, column: str, tensor: torch.Tensor) -> None:
@@ -104,14 +94,14 @@ def emit_row(table: str, row: Row, column: str, tensor: torch.Tensor) -> None:
     when_on_host([tensor], lambda number: site.amend(**{column: number}))
 
 
-def fill(pending: Pending | _Receiver, numbers: Numbers) -> None:
+def fill(receive: Receiver, numbers: Numbers) -> None:
     global has_used_device
     if not numbers.waiting:
-        pending.fill(numbers.tobytes())
+        receive(numbers.tobytes())
         return
     has_used_device = True
-    queue = _queues.get(local.lane) or _queues.put(local.lane, _Queue())
-    queue.waiting.append((pending, numbers))
+    queue = _queues.setdefault(local.lane, _Queue)
+    queue.waiting.append((receive, numbers))
     if len(queue.waiting) >= _MOST_WAITING:
         transfer()
 
@@ -125,13 +115,18 @@ def transfer(*, wait: bool = False) -> None:
     try:
         if queue.waiting:
             rows, queue.waiting = queue.waiting, []
-            queue.under_way.append(_Transfer(rows, _start_copies([numbers for _, numbers in rows])))
-        while queue.under_way and all(_has_arrived(copy.event, wait) for copy in queue.under_way[0].copies):
-            queue.under_way.popleft().write()
+            queue.under_way.append((rows, _start_copies([numbers for _, numbers in rows])))
+        while queue.under_way and all(_has_arrived(copy.event, wait) for copy in queue.under_way[0][1]):
+            _deliver(queue.under_way.popleft()[0])
     except RuntimeError as error:
         if is_device_failure(error):
             _keep_what_has_arrived(queue)
         raise
+
+
+def _deliver(rows: _Rows) -> None:
+    for receive, numbers in rows:
+        receive(numbers.tobytes())
 
 
 def _has_arrived(event: Any, wait: bool) -> bool:
@@ -144,9 +139,9 @@ def _has_arrived(event: Any, wait: bool) -> bool:
 def _keep_what_has_arrived(queue: _Queue) -> None:
     """A device that has failed answers no question, so the targets themselves must tell."""
     while queue.under_way:
-        oldest = queue.under_way.popleft()
-        if not any((copy.target == _NOT_YET).any() for copy in oldest.copies):
-            oldest.write()
+        rows, copies = queue.under_way.popleft()
+        if not any((copy.target == _NOT_YET).any() for copy in copies):
+            _deliver(rows)
 
 
 @unobserved

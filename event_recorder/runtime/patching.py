@@ -63,17 +63,28 @@ class Patches:
         self.functions.append((owner, name))
         never_compile(detour, wrapper.__code__)
 
-    def after(self, owner: object, name: str, note: Callable[[Any], object]) -> None:
-        """Call `note(self)` whenever a method has returned."""
+    def before(self, owner: object, name: str, note: Callable[..., object]) -> None:
+        """Call `note(*args, **kwargs)` whenever a function is called."""
         guarded = uncompiled(contained(note))
 
-        def wrapper(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        def announce(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            guarded(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        self.wrap(owner, name, announce)
+
+    def after(self, owner: object, name: str, note: Callable[..., object]) -> None:
+        """Call `note(result, *args, **kwargs)` whenever a function has returned."""
+        guarded = uncompiled(contained(note))
+
+        def report(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             result = original(*args, **kwargs)
-            guarded(args[0])
+            guarded(result, *args, **kwargs)
             return result
 
-        self.wrap(owner, name, wrapper)
+        self.wrap(owner, name, report)
 
     def hook(self, owner: object, name: str, wrapper: Original) -> None:
         """As `wrap`, for a hook that is meant to be replaced, such as `sys.excepthook`."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ignite.engine.engine import Engine
 
 from event_recorder.identity import is_a
-from event_recorder.introspect.python.frames import is_machinery, is_users
+from event_recorder.introspect.python.frames import is_machinery, is_users, stack_from
 from event_recorder.introspect.python.objects import class_attribute, closure_of
 
 _BY_CLASS = {
@@ -50,12 +50,11 @@ def _roles_of_class(thing: object) -> Iterator[str]:
 
 def is_attached_by_framework(engine: Engine) -> bool:
     """Whether the code that is attaching a handler is a library's, or that of a class which the engine's extends."""
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None and is_machinery(frame.f_code.co_filename):
-        frame = frame.f_back
-    if frame is None:
+    callers = (frame.f_code for frame in stack_from(sys._getframe(1)))
+    code = next((code for code in callers if not is_machinery(code.co_filename)), None)
+    if code is None:
         return False
-    if not is_users(frame.f_code.co_filename):
+    if not is_users(code.co_filename):
         return True
-    methods = (vars(base).get(frame.f_code.co_name) for base in type(engine).__mro__[1:])
-    return any(type(method) is types.FunctionType and method.__code__ is frame.f_code for method in methods)
+    methods = (vars(base).get(code.co_name) for base in type(engine).__mro__[1:])
+    return any(type(method) is types.FunctionType and method.__code__ is code for method in methods)

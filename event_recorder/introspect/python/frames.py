@@ -44,35 +44,38 @@ def is_users(filename: str) -> bool:
     return not (library or is_machinery(filename) or in_package(filename, "torch"))
 
 
+def stack_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """This frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def user_frames(frame: FrameType | None = None) -> list[FrameType]:
     """The user's frames, innermost first. A program that is itself installed counts as the user's."""
-    frames = []
-    frame = frame or sys._getframe(1)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return [frame for frame in frames if is_users(frame.f_code.co_filename)] or [
-        frame for frame in frames if not is_machinery(frame.f_code.co_filename)
-    ]
+    frames = list(stack_from(frame or sys._getframe(1)))
+    users = [frame for frame in frames if is_users(frame.f_code.co_filename)]
+    return users or [frame for frame in frames if not is_machinery(frame.f_code.co_filename)]
 
 
-def user_location() -> str | None:
-    return next((location_text(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames()), None)
+def user_location(frame: FrameType | None = None) -> str | None:
+    """The innermost line of the user's code that led to this frame. Each step asks, so the walk ends at the first."""
+    user = frame or sys._getframe(1)
+    while user.f_back is not None and not is_users(user.f_code.co_filename):
+        user = user.f_back
+    if is_users(user.f_code.co_filename):
+        return line_of(user)
+    return next(map(line_of, user_frames(frame)), None)
+
+
+def line_of(frame: FrameType) -> str:
+    return location_text(frame.f_code.co_filename, frame.f_lineno)
 
 
 def location_text(filename: str, line: int) -> str:
     """`file:line`; in a notebook, whose files have made-up names, `Cell In[3]:line` as in its tracebacks."""
     cell = _notebook_cells().get(filename)
     return f"{filename}:{line}" if cell is None else f"Cell In[{cell}]:{line}"
-
-
-def user_line() -> tuple[str, int] | None:
-    """As `user_location`, for each step: the walk ends at the first frame that will do."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    frame = frame or next(iter(user_frames()), None)
-    return None if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
 def file_and_line(location: str) -> tuple[str, int]:

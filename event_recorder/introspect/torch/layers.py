@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from event_recorder.identity import is_a, is_one_of
 from event_recorder.introspect.python.definitions import construction_site
-from event_recorder.introspect.python.frames import is_users, location_text, user_frames
+from event_recorder.introspect.python.frames import is_users, user_frames
 from event_recorder.introspect.python.objects import attributes, field
 from event_recorder.introspect.python.values import leaves
 from event_recorder.introspect.torch.modules import parts_of, unwrapped
@@ -65,11 +65,6 @@ def tensors_in(value: object) -> list[tuple[str, torch.Tensor]]:
     if is_tensor(value):
         return [("", value)]
     return [(path, leaf) for path, leaf in leaves(value).found if is_tensor(leaf)]
-
-
-def location_of(frame: FrameType) -> str | None:
-    """The innermost line of the user's code that led to this frame."""
-    return next((location_text(user.f_code.co_filename, user.f_lineno) for user in user_frames(frame)), None)
 
 
 def bounds_of(module: nn.Module) -> tuple[float, float] | None:

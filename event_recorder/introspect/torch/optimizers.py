@@ -1,13 +1,13 @@
 """Reading optimizers and schedulers, through whatever wraps them."""
 
 import sys
-from types import FrameType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from event_recorder.identity import is_a
+from event_recorder.introspect.python.frames import stack_from
 from event_recorder.introspect.python.objects import attributes
 from event_recorder.introspect.torch.tensors import gradient_of, local_part
 
@@ -23,7 +23,7 @@ def groups_of(optimizer: object) -> list[Group]:
     return groups if type(groups) is list else []
 
 
-def innermost(optimizer: object) -> object:
+def innermost(optimizer: object) -> Any:
     """The optimizer that does the work for a wrapper, such as accelerate's, that borrows or shares its groups."""
     for _ in range(_MAX_WRAPPERS):
         if type(optimizer).__module__.startswith("torch.optim."):  # asked in every step, and these wrap nothing
@@ -43,14 +43,8 @@ def parameters_of(optimizer: object) -> list[torch.Tensor]:
 
 def steps_under_way() -> int:
     """How many calls of an optimizer's `step` this thread is in. Hooks cannot tell: one that raises skips its last."""
-    count = 0
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        code = frame.f_code
-        if code.co_filename == _STEP_FILE and code.co_name.endswith("wrapper"):
-            count += 1
-        frame = frame.f_back
-    return count
+    codes = (frame.f_code for frame in stack_from(sys._getframe(1)))
+    return sum(code.co_filename == _STEP_FILE and code.co_name.endswith("wrapper") for code in codes)
 
 
 def gradient_mark(parameter: torch.Tensor) -> GradientMark:

@@ -11,15 +11,15 @@ import torch
 from ignite.handlers.checkpoint import Checkpoint, DiskSaver
 from torch.utils.data import get_worker_info
 
-from event_recorder.identity import ByIdentity, Numbering, is_a
+from event_recorder.identity import Numbering, is_a
 from event_recorder.introspect.ignite.checkpoints import Part, kept_by, named_weights, parts_of_checkpoint
 from event_recorder.introspect.ignite.handlers import definition
 from event_recorder.introspect.python.frames import is_users, user_location
 from event_recorder.introspect.python.objects import attributes
-from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.introspect.torch.tensors import fetched_number
 from event_recorder.masking import mask_text
 from event_recorder.probes.checkpoints.kept import kept_files, path_of, write_file_row
+from event_recorder.probes.construction import made_at, note_made
 from event_recorder.probes.metrics.scores import source_of
 from event_recorder.probes.run import current_run
 from event_recorder.runtime.faults import contained
@@ -57,20 +57,20 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _saver_ids = Numbering()
-_made_at: ByIdentity[str | None] = ByIdentity()
 _read_numbers = itertools.count(1)
 #: The latest files with training state that were read.
 reads: deque[Read] = deque(maxlen=16)
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(torch.serialization, "save", _save)
-    patches.wrap(torch.serialization, "load", _load)
-    patches.after(Checkpoint, "__init__", lambda saver: _made_at.put(saver, user_location()))
+    patches.before(torch.serialization, "save", _note_saving)
+    patches.after(torch.serialization, "save", _note_saved)
+    patches.after(torch.serialization, "load", _note_read)
+    patches.after(Checkpoint, "__init__", note_made)
     patches.wrap(Checkpoint, "__call__", _call_saver)
-    patches.wrap(Checkpoint, "_compare_fn", _weigh)
+    patches.before(Checkpoint, "_compare_fn", _note_weighed)
     patches.wrap(DiskSaver, "__call__", _save_to_disk)
-    patches.wrap(DiskSaver, "remove", _remove_from_disk)
+    patches.after(DiskSaver, "remove", _note_removed)
     patches.on_undo(reads.clear)
 
 
@@ -86,24 +86,12 @@ def _contents(parts: list[Part]) -> Row:
 # torch
 
 
-def _save(original: Original, checkpoint: object, file: object, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    _note_saving(file)
-    result = original(checkpoint, file, *args, **kwargs)
-    _note_saved(checkpoint, file)
-    return result
-
-
-@uncompiled
-@contained
-def _note_saving(file: object) -> None:
+def _note_saving(checkpoint: object, file: object, /, *args: object, **kwargs: object) -> None:
     if not _is_loading_samples():
         kept_files.look(overwriting=path_of(file))
 
 
-@uncompiled
-@contained
-def _note_saved(checkpoint: object, file: object) -> None:
+def _note_saved(result: None, checkpoint: object, file: object, /, *args: object, **kwargs: object) -> None:
     if _is_loading_samples():
         return
     call, parts = _thread.call, parts_of_checkpoint(checkpoint)
@@ -122,16 +110,7 @@ def _is_loading_samples() -> bool:
     return get_worker_info() is not None or (run is not None and run.doing == "fetch")
 
 
-def _load(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    checkpoint = original(*args, **kwargs)
-    _note_read(checkpoint, args[0])
-    return checkpoint
-
-
-@uncompiled
-@contained
-def _note_read(checkpoint: object, file: object) -> None:
+def _note_read(checkpoint: object, file: object, /, *args: object, **kwargs: object) -> None:
     if not _is_loading_samples() and (parts := parts_of_checkpoint(checkpoint)):
         path, contents = path_of(file), _contents(parts)
         name = path and os.path.basename(mask_text(path))
@@ -155,11 +134,9 @@ def _call_saver(original: Original, saver: Checkpoint, /, *args: Any, **kwargs: 
     return result
 
 
-def _weigh(original: Original, saver: Checkpoint, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
+def _note_weighed(saver: Checkpoint, priority: object) -> None:
     if (call := _thread.call) is not None and call.saver is saver:
-        call.weighed = contained(_score_columns)(call, args[0])
-    return original(saver, *args, **kwargs)
+        call.weighed = _score_columns(call, priority)
 
 
 def _added(call: _SaverCall) -> tuple[Any, str] | None:
@@ -186,7 +163,7 @@ def _saver_columns(call: _SaverCall) -> Row:
     return {
         "saver": type(saver).__name__,
         "saver_id": _saver_ids(saver),
-        "location": _made_at.get(saver) or user_location(),
+        "location": made_at.get(saver) or user_location(),
         **(call.weighed or _score_columns(call, added and added[0])),
     }
 
@@ -222,15 +199,7 @@ def _save_to_disk(original: Original, saver: DiskSaver, /, *args: Any, **kwargs:
     return result
 
 
-def _remove_from_disk(original: Original, saver: DiskSaver, /, *args: Any, **kwargs: Any) -> Any:
-    __tracebackhide__ = True
-    result = original(saver, *args, **kwargs)
-    _note_removed(saver, args[0])
-    return result
-
-
-@contained
-def _note_removed(saver: DiskSaver, name: object) -> None:
+def _note_removed(result: None, saver: DiskSaver, name: object) -> None:
     import ignite.distributed as idist
 
     # Asking Ignite for the rank starts no collective here, as `remove` has just done the same.

@@ -102,7 +102,7 @@ def _is_untouched(target: object) -> bool:
 @uncompiled
 @contained
 def _note_load(target: object, state: object, result: object, is_untouched: bool) -> None:
-    loads = _loads.get(target) or _loads.put(target, _Loads())
+    loads = _loads.setdefault(target, _Loads)
     loads.count += 1
     last_read = max((read.number for read in list(reads)), default=0)
     is_routine = local.lane.scope.engine is not None and last_read == loads.read
@@ -114,7 +114,7 @@ def _note_load(target: object, state: object, result: object, is_untouched: bool
     if is_a(target, nn.Module):
         row |= _model_columns(target, state, result, is_untouched)
         for part in parts_of(target):
-            _loads.put(part.module, _loads.get(part.module) or _Loads())
+            _loads.setdefault(part.module, _Loads)
         sources = (read for read in reversed(reads) if row["weights"] in read.weights)
     else:
         row |= _progress_columns(target)

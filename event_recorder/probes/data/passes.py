@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from event_recorder.identity import ByIdentity, Numbering, is_a
-from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.python.lengths import UNKNOWN, length_of
 from event_recorder.introspect.torch.loaders import dataset_of, dropped_by, in_source
 from event_recorder.introspect.torch.samplers import sampler_of
 from event_recorder.introspect.torch.samples import OnDevice, Samples, split
+from event_recorder.probes.construction import made_at, note_made
 from event_recorder.probes.data import counts
 from event_recorder.probes.data.indices import Indices
 from event_recorder.probes.hooks import Probe, register
@@ -58,43 +58,25 @@ class _Look:
     trains: bool = False
 
 
-class _Memory:
-    """What outlasts a run. It holds nothing of the user's."""
-
-    def __init__(self) -> None:
-        self.locations: ByIdentity[str | None] = ByIdentity()
-        self.pass_ids = itertools.count(1)
-        self._datasets = Numbering()
-        #: By engine: the data that it has been given.
-        self.seen: ByIdentity[list[int]] = ByIdentity()
-        #: By whether they train.
-        self.kept: dict[bool, deque[_Kept]] = {trains: deque(maxlen=MOST_KEPT) for trains in (False, True)}
-
-    def forget(self) -> None:
-        self.seen = ByIdentity()
-        for passes in self.kept.values():
-            passes.clear()
-
-    def number(self, data: object) -> int:
-        """A list cannot be referred to weakly. It is known by its address, which another may come to have."""
-        return self._datasets(data) if type(data).__weakrefoffset__ else -id(data)
-
-    def first_pass(self, engine_id: int | None, dataset_id: int) -> _Kept | None:
-        passes = (one for some in self.kept.values() for one in some)
-        return next((one for one in passes if (one.engine_id, one.dataset_id) == (engine_id, dataset_id)), None)
-
-
-_memory = _Memory()
+_pass_ids = itertools.count(1)
+_datasets = Numbering()
+#: By engine: the data that it has been given.
+_seen: ByIdentity[list[int]] = ByIdentity()
+#: By whether they train. They hold nothing of the user's.
+_kept: dict[bool, deque[_Kept]] = {trains: deque(maxlen=MOST_KEPT) for trains in (False, True)}
 
 
 def install(patches: Patches) -> None:
     register(patches, Passes)
-    patches.after(DataLoader, "__init__", _note_location)
-    patches.on_undo(_memory.forget)
+    patches.after(DataLoader, "__init__", note_made)
+    patches.on_undo(_seen.clear)
+    for passes in _kept.values():
+        patches.on_undo(passes.clear)
 
 
-def _note_location(loader: object) -> None:
-    _memory.locations.put(loader, user_location())
+def _number(data: object) -> int:
+    """A list cannot be referred to weakly. It is known by its address, which another may come to have."""
+    return _datasets(data) if type(data).__weakrefoffset__ else -id(data)
 
 
 class Passes(Probe):
@@ -139,15 +121,14 @@ class Passes(Probe):
         return len(look.batches) >= look.most_batches or look.samples >= MOST_SAMPLES
 
     def _begin(self, data: object) -> _Look | None:
-        seen = _memory.seen.get(self.run.engine)
-        if seen is None:
-            seen = _memory.seen.put(self.run.engine, [])
+        seen = _seen.setdefault(self.run.engine, list)
         if data is None or len(seen) >= MOST_PASSES:
             return None
         dataset = dataset_of(data)
-        data_id = _memory.number(data)
-        dataset_id = _memory.number(dataset) if type(dataset).__weakrefoffset__ else data_id
-        first = _memory.first_pass(self.run.engine_id, dataset_id)
+        data_id = _number(data)
+        dataset_id = _number(dataset) if type(dataset).__weakrefoffset__ else data_id
+        own = (one for passes in _kept.values() for one in passes if one.engine_id == self.run.engine_id)
+        first = next((one for one in own if one.dataset_id == dataset_id), None)
         repeats = None if first is None or first.was_repeated or dataset_id < 0 else first
         if data_id in seen and repeats is None:
             return None
@@ -160,8 +141,8 @@ class Passes(Probe):
             seen.append(data_id)
             began = self.run.root.iteration
             look.row = {
-                "pass_id": next(_memory.pass_ids),
-                "location": _memory.locations.get(data),
+                "pass_id": next(_pass_ids),
+                "location": made_at.get(data),
                 "dataset_id": dataset_id if dataset_id > 0 else None,
                 "began": began if type(began) is int else None,
                 "available": self._length,
@@ -200,8 +181,8 @@ class Passes(Probe):
             write_row("sample_passes", {**look.row, "trains": look.trains, **counts.describe(samples)})
             for row in counts.describe_labels(samples):
                 write_row("sample_labels", {"pass_id": kept.id, **row})
-            _memory.kept[look.trains].append(kept)
-            for other in _memory.kept[not look.trains]:
+            _kept[look.trains].append(kept)
+            for other in _kept[not look.trains]:
                 if look.trains:
                     _compare(kept, other)
                 else:
@@ -217,7 +198,7 @@ class Passes(Probe):
         source, indices = found
         length = length_of(source)
         is_split = 0 < length_of(sampler_of(data)) < length
-        return counts.Source(_memory.number(source), (type(source).__qualname__, length), indices, is_split)
+        return counts.Source(_number(source), (type(source).__qualname__, length), indices, is_split)
 
 
 def _compare(training: _Kept, evaluation: _Kept) -> None:

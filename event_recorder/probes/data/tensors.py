@@ -238,7 +238,7 @@ class Batches(_Values):
             if not has_changed and emit.can_measure():
                 late = measure(list(held.tensors.values()), _BATCH_COLUMNS)
                 numbers.put_from(list(held.tensors), late, slice(None))
-            emit.fill(pending, numbers)
+            emit.fill(pending.fill, numbers)
 
 
 class Outputs(_Values):

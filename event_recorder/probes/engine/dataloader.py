@@ -28,9 +28,9 @@ def install(patches: Patches) -> None:
     patches.wrap(Engine, "_setup_dataloader_iter", _make_iterator)
     patches.wrap(DeterministicEngine, "_setup_engine", _make_iterator)
     # Asking for a length would run the user's code, so these listen to those who ask anyway.
-    patches.wrap(Engine, "_get_data_length", _get_data_length)
-    patches.wrap(SequentialSampler, "__iter__", _sequential_indices)
-    patches.wrap(RandomSampler, "num_samples", _num_samples)
+    patches.after(Engine, "_get_data_length", _note_length)
+    patches.after(SequentialSampler, "__iter__", _note_indices)
+    patches.after(RandomSampler, "num_samples", _note_count)
 
 
 class Loading(Probe):
@@ -70,30 +70,20 @@ class Loading(Probe):
                 site.amend(lengths=[length])
 
 
-def _get_data_length(original: Original, engine: Engine, data: object) -> object:
-    __tracebackhide__ = True
-    length = original(engine, data)
+def _note_length(length: object, engine: Engine, data: object) -> None:
     if type(length) is int:
         lengths.remember(data, length)
-    return length
 
 
-def _sequential_indices(original: Original, sampler: object) -> object:
-    __tracebackhide__ = True
-    indices = original(sampler)
+def _note_indices(indices: object, sampler: object) -> None:
     _note_answer(sampler, operator.length_hint(indices, lengths.UNKNOWN))
-    return indices
 
 
-def _num_samples(original: Original, sampler: object) -> object:
-    __tracebackhide__ = True
-    count = original(sampler)
+def _note_count(count: int, sampler: object) -> None:
     if field(sampler, "_num_samples") is None:
         _note_answer(sampler, count)
-    return count
 
 
-@contained
 def _note_answer(sampler: object, samples: int) -> None:
     lengths.remember(field(sampler, "data_source"), samples)
     if (loading := Loading.of(current_run())) is not None:

@@ -84,16 +84,9 @@ def _remove_event_handler(original: Original, engine: Engine, handler: object, e
             loop.calls.clear()  # or the handler would live until the run ends
 
 
-def _attachments_of(engine: Engine) -> dict[int, Attachment]:
-    known = _attachments.get(engine)
-    if known is None:
-        known = _attachments.put(engine, {})
-    return known
-
-
 def _attachment_of(engine: Engine, event: object, entry: Entry, location: str | None = None) -> Attachment:
     """`location` is known only to those who see it being attached; otherwise the handler's definition stands in."""
-    attachments = _attachments_of(engine)
+    attachments = _attachments.setdefault(engine, dict)
     function, _, keywords = entry
     known = attachments.get(id(keywords))
     if known is not None and known.function() is unprofiled(function):
@@ -151,7 +144,7 @@ def _note_removed(engine: Engine, event: object, entries: Sequence[Entry]) -> No
     for entry in entries:
         removal = {"action": "removed", "location": user_location()}
         _write_when_possible(engine, _attachment_of(engine, event, entry), removal)
-        del _attachments_of(engine)[id(entry[2])]
+        del _attachments.setdefault(engine, dict)[id(entry[2])]
 
 
 def _write_when_possible(engine: Engine, attachment: Attachment, removal: Row | None) -> None:

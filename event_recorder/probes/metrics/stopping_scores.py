@@ -1,7 +1,8 @@
 """The `stopping_scores` table: what `EarlyStopping` was given, and what it made of it."""
 
-from functools import partial
 from typing import Any
+
+from ignite.handlers import EarlyStopping
 
 from event_recorder.identity import handler_ids
 from event_recorder.introspect.ignite.handlers import definition
@@ -12,16 +13,8 @@ from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Original, Patches
 from event_recorder.runtime.rows import write_row
 
-_MODULE = "ignite.handlers.early_stopping"
-
 
 def install(patches: Patches) -> None:
-    patches.when_imported(_MODULE, partial(_patch, patches))
-
-
-def _patch(patches: Patches) -> None:
-    from ignite.handlers.early_stopping import EarlyStopping
-
     patches.wrap(EarlyStopping, "__call__", _call)
 
 

@@ -9,13 +9,12 @@ from event_recorder.identity import is_a
 from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.python.values import items_of
 from event_recorder.introspect.torch.tensors import base_array, is_array, is_tensor, plain, scalar, shape_of, unobserved
-from event_recorder.probes.emit import emit
+from event_recorder.probes.emit import emit_values
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
-from event_recorder.stats.numbers import Numbers
 
 _MOST_CLASSES = 1000
 
@@ -55,10 +54,7 @@ class Metrics(Probe):
                 if self._written[name] != unless.get(name):
                     changed[name] = number
         if changed:
-            numbers = Numbers(len(changed), 1)
-            for row, number in enumerate(changed.values()):
-                numbers.put((row, 0), number)
-            emit(_site(tuple(changed)), numbers)
+            emit_values(_site(tuple(changed)), list(changed.values()))
 
 
 @unobserved

@@ -2,13 +2,13 @@
 
 import torch
 
+from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.torch.layers import (
     MODULE_CALL,
     called_module,
     described,
     frames_of,
     layer_names,
-    location_of,
     name_of,
 )
 from event_recorder.introspect.torch.losses import LOSS_CALLS, called_loss
@@ -39,7 +39,7 @@ def failed_layer(error: BaseException) -> Row:
 def write_failed_loss(batch: object, error: BaseException) -> None:
     frame = next((frame for frame in frames_of(error) if id(frame.f_code) in LOSS_CALLS), None)
     if frame is not None and (call := called_loss(frame)) and _are_on_host(call.input, call.target):
-        write_loss(call, location_of(frame), batch, raised=True)
+        write_loss(call, user_location(frame), batch, raised=True)
 
 
 @unobserved

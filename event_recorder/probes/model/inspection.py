@@ -1,7 +1,6 @@
 """One inspected step: follows its calls, and hands each to the table that it belongs in."""
 
 import inspect
-import sys
 from functools import cached_property
 from types import CodeType, FrameType
 
@@ -9,11 +8,11 @@ import torch
 from torch import nn
 
 from event_recorder.identity import ByIdentity, is_a, is_one_of
-from event_recorder.introspect.python.frames import is_users, location_text
+from event_recorder.introspect.python.frames import is_users, line_of, user_location
 from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.python.tracing import Tracer
 from event_recorder.introspect.torch import layers
-from event_recorder.introspect.torch.layers import DROPOUT_CALLS, MODULE_CALL, location_of, tensors_in
+from event_recorder.introspect.torch.layers import DROPOUT_CALLS, MODULE_CALL, tensors_in
 from event_recorder.introspect.torch.losses import LOSS_CALLS, called_loss
 from event_recorder.introspect.torch.modules import parameters_in
 from event_recorder.introspect.torch.tensors import unobserved
@@ -52,7 +51,7 @@ class Inspection:
         self._modules: list[ModuleCall] = []
         #: The user's frames, and the line that each is at. The first line is the one that led to the step.
         self._frames: list[FrameType] = []
-        self._lines = [location_of(sys._getframe())]
+        self._lines = [user_location()]
         self._losses = 0
         self._loss_frame_id: int | None = None
         self._dropouts: set[object] = set()
@@ -87,12 +86,12 @@ class Inspection:
     def entered(self, frame: FrameType) -> None:
         code = frame.f_code
         if self._frames and not self.tracer.reports_lines:
-            self._lines[-1] = _line_of(self._frames[-1])
+            self._lines[-1] = line_of(self._frames[-1])
         if id(code) not in _FUNCTIONS:
             if self.watch is not None and self._can_look():
                 self.watch.check_variables(frame, self._place)
             self._frames.append(frame)
-            self._lines.append(_line_of(frame))
+            self._lines.append(line_of(frame))
         elif not self._can_look():
             return
         elif code is MODULE_CALL:
@@ -109,7 +108,7 @@ class Inspection:
         if self._frames and self._frames[-1] is frame:
             if self.watch is not None and self._can_look():
                 self.watch.check_variables(frame, self._place)
-            self._lines[-1] = _line_of(frame)
+            self._lines[-1] = line_of(frame)
             self._note_place()
 
     @contained
@@ -181,7 +180,3 @@ class Inspection:
         if self._losses < _MAX_LOSSES and (call := called_loss(frame)) is not None:
             self._losses += 1
             write_loss(call, self._lines[-1], self._batch, self.timeline, self._model_inputs)
-
-
-def _line_of(frame: FrameType) -> str:
-    return location_text(frame.f_code.co_filename, frame.f_lineno)

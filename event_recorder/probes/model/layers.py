@@ -1,10 +1,9 @@
 """The probe that inspects some steps closely, and watches all of them for NaN."""
 
-import sys
 from collections.abc import Sequence
-from functools import partial
 
 import torch
+from ignite.metrics import Loss
 
 from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.python.tracing import stop_tracing
@@ -28,12 +27,7 @@ _MAX_PASSES = 4
 
 def install(patches: Patches) -> None:
     register(patches, LayersProbe)
-    patches.when_imported("ignite.metrics.loss", partial(_follow_loss_metric, patches))
-
-
-def _follow_loss_metric(patches: Patches) -> None:
-    """An evaluator's loss is computed after its step, by this metric."""
-    patches.wrap(sys.modules["ignite.metrics.loss"].Loss, "update", _update)
+    patches.wrap(Loss, "update", _update)  # an evaluator's loss is computed after its step, by this metric
 
 
 def _update(original: Original, *args: object, **kwargs: object) -> object:

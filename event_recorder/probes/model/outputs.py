@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from event_recorder.identity import is_a
+from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.python.objects import attributes
-from event_recorder.introspect.torch.layers import LayerName, bounds_of, location_of
+from event_recorder.introspect.torch.layers import LayerName, bounds_of
 from event_recorder.introspect.torch.modules import is_training, unwrapped
 from event_recorder.introspect.torch.tensors import dtype_name, shape_of, unobserved
 from event_recorder.probes.emit import emit
@@ -141,5 +142,5 @@ def write_dropout(frame: FrameType, caller: ModuleCall) -> None:
     settings = frame.f_locals
     rate = settings["p"]
     if settings["training"] is True and type(rate) is float and rate > 0 and not is_training(caller.module):
-        row = {"role": "dropout", "operation": frame.f_code.co_name, "location": location_of(frame), "p": rate}
+        row = {"role": "dropout", "operation": frame.f_code.co_name, "location": user_location(frame), "p": rate}
         write_row("operations", caller.name._asdict() | row)

@@ -14,6 +14,7 @@ from event_recorder.introspect.torch.models import instances
 from event_recorder.introspect.torch.modules import Slot
 from event_recorder.introspect.torch.optimizers import groups_of, parameters_of
 from event_recorder.introspect.torch.tensors import gradient_of, is_sharded, local_part, shape_of, unobserved
+from event_recorder.probes.construction import made_at
 from event_recorder.probes.emit import emit
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.optim import scheduler
@@ -51,7 +52,7 @@ def _find_unknown(run: Run, graph: AutogradGraph) -> None:
     lacks_optimizer = not held.issuperset(graph.leaves)
     # Each of torch's schedulers but `ReduceLROnPlateau` leaves this key behind.
     scheduled = [one for one in optimizers if any("initial_lr" in group for group in groups_of(one))]
-    if lacks_optimizer or not all(scheduler.schedulers_of([one]) for one in scheduled):
+    if lacks_optimizer or not all(map(scheduler.schedulers_of, scheduled)):
         _introduce(instances(Optimizer, *scheduler.BASE_CLASSES))
         _some_may_be_unknown = False
 
@@ -143,7 +144,7 @@ class Parameters(Probe):
             emit(Site("parameters", *(row for row, _ in entries)), numbers)
         for optimizer in optimizers:
             _choose_watched(optimizer, reached)
-        scheduler.note_schedulers(optimizers)
+            scheduler.note_schedulers(optimizer)
 
 
 def _any_sharded() -> bool:
@@ -155,7 +156,7 @@ def _held(optimizers: list[Optimizer]) -> list[tuple[Row, torch.Tensor]]:
     entries = []
     for optimizer in optimizers:
         parameters = parameters_of(optimizer)
-        location = known_optimizer(optimizer).location
+        location = made_at.get(optimizer)
         for name, parameter in zip(names_of(optimizer, parameters), parameters, strict=True):
             entries.append(({**name, "location": location}, parameter))
     return entries

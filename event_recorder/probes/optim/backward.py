@@ -1,6 +1,8 @@
 """The `backward_calls` table: the outermost backward passes, and `autograd.grad` of parameters."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from types import GeneratorType
 
@@ -21,8 +23,18 @@ from event_recorder.schema import Channel
 _SITES = {name: Site("backward_calls", {"function": name}) for name in ("backward", "grad", "replay")}
 #: The lanes that are waiting for a backward pass, by number.
 waiting: dict[int, Lane] = {}
-#: How many passes have gone into CUDA graphs.
-captured = 0
+
+
+@dataclass
+class Capture:
+    """The training that has gone into a CUDA graph."""
+
+    has_backward: bool = False
+    optimizers: list[weakref.ref[torch.optim.Optimizer]] = field(default_factory=list)
+
+
+#: That of the graph whose capture began last.
+capture = Capture()
 
 
 def install(patches: Patches) -> None:
@@ -35,7 +47,7 @@ def install(patches: Patches) -> None:
         patches.after(torch.autograd.graph.saved_tensors_hooks, "__enter__", _note_hooks)
 
 
-def _note_hooks(hooks: object) -> None:
+def _note_hooks(result: None, hooks: object) -> None:
     autograd.hooks_were_used = True
 
 
@@ -73,13 +85,12 @@ def _is_recorded(lane: Lane) -> bool:
 def _record(differentiate: Callable[[], object], roots: object, inputs: object) -> object:
     """`inputs` are those of `autograd.grad`. Gradients of anything but parameters, as in a penalty, train nothing."""
     __tracebackhide__ = True
-    global captured
     lane, accumulates = local.lane, inputs is None
     trains = accumulates or any(is_a(tensor, torch.nn.Parameter) for tensor in _tensors(inputs))
     if not trains or not _is_recorded(lane):
         return differentiate()
     if not can_measure():
-        captured += 1
+        capture.has_backward = True
         return differentiate()
     run = lane.scope if isinstance(lane.scope, Run) else None
     if run is not None:

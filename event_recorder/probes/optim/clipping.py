@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.introspect.torch.tensors import is_tensor, scalar
 from event_recorder.probes.hooks import Probe, register
-from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
-from event_recorder.runtime.patching import Original, Patches
+from event_recorder.runtime.patching import Patches
 from event_recorder.schema import Channel
 
 _MOST_KEPT = 8
@@ -36,9 +34,9 @@ def install(patches: Patches) -> None:
     register(patches, Clipping)
     clip_grad = torch.nn.utils.clip_grad
     if hasattr(clip_grad, "_clip_grads_with_norm_"):  # which `clip_grad_norm_` calls too
-        patches.wrap(clip_grad, "_clip_grads_with_norm_", _clip_with_norm)
+        patches.before(clip_grad, "_clip_grads_with_norm_", _note_clipped)
     else:
-        patches.wrap(clip_grad, "clip_grad_norm_", _clip)
+        patches.after(clip_grad, "clip_grad_norm_", _note_returned)
 
 
 class Clipping(Probe):
@@ -48,24 +46,11 @@ class Clipping(Probe):
         _clipped.norms = ()
 
 
-def _clip_with_norm(
-    original: Original, parameters: object, max_norm: object, total_norm: object, *args: object, **kwargs: object
-) -> object:
-    __tracebackhide__ = True
-    _note_clipped(parameters, total_norm, max_norm)
-    return original(parameters, max_norm, total_norm, *args, **kwargs)
+def _note_returned(total_norm: object, parameters: object, max_norm: object, *args: object, **kwargs: object) -> None:
+    _note_clipped(parameters, max_norm, total_norm)
 
 
-def _clip(original: Original, parameters: object, *args: object, **kwargs: object) -> object:
-    __tracebackhide__ = True
-    total_norm = original(parameters, *args, **kwargs)
-    _note_clipped(parameters, total_norm, args[0] if args else kwargs.get("max_norm"))
-    return total_norm
-
-
-@uncompiled
-@contained
-def _note_clipped(parameters: object, total_norm: object, max_norm: object) -> None:
+def _note_clipped(parameters: object, max_norm: object, total_norm: object, *args: object, **kwargs: object) -> None:
     if Channel.OPTIM not in local.lane.scope.channels:
         return
     if type(parameters) is list or type(parameters) is tuple:

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from event_recorder.introspect.python.frames import location_text, user_line
+from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.torch.tensors import scalar
 from event_recorder.probes.emit import emit_values, when_on_host
 from event_recorder.probes.engine.incidents import Incidents
@@ -26,15 +26,15 @@ class Objectives(Probe):
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self._sites: dict[tuple[str, int] | None, Site] = {}
+        self._sites: dict[str | None, Site] = {}
 
     def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
         if len(roots) != 1 or (value := scalar(roots[0])) is None:
             return
-        line = user_line()
-        site = self._sites.get(line)
+        location = user_location()
+        site = self._sites.get(location)
         if site is None:
-            site = self._sites[line] = Site("objectives", {"location": line and location_text(*line)})
+            site = self._sites[location] = Site("objectives", {"location": location})
         emit_values(site, [value])
         if (incidents := Incidents.of(self.run)) is not None and type(self.run.iteration) is int:
             # Until a scaler's first step its scale is not known, so those losses have a range of their own.

@@ -1,4 +1,4 @@
-"""The `optimizer_steps` table, from torch's global step hooks, and an optimizer's rows in `restores`."""
+"""The `optimizer_steps` table, from torch's global step hooks."""
 
 import math
 import sys
@@ -7,13 +7,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import cast
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from event_recorder.introspect.python.frames import user_location
+from event_recorder.introspect.ignite.checkpoints import ROLES
 from event_recorder.introspect.python.objects import attributes
 from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.introspect.torch.optimizers import (
@@ -25,6 +24,7 @@ from event_recorder.introspect.torch.optimizers import (
     steps_under_way,
 )
 from event_recorder.introspect.torch.tensors import scalar, unobserved
+from event_recorder.probes.construction import note_made
 from event_recorder.probes.emit import can_measure, emit, emit_values, when_on_host
 from event_recorder.probes.engine.incidents import Incidents
 from event_recorder.probes.hooks import Probe, register
@@ -64,8 +64,6 @@ class _Thread(threading.local):
     scale: torch.Tensor | None = None
     #: The one that last stepped an optimizer.
     scaler: weakref.ref[object] | None = None
-    #: Those whose steps have gone into the CUDA graph that is being captured.
-    captured: tuple[weakref.ref[Optimizer], ...] = ()
 
 
 _thread = _Thread()
@@ -75,7 +73,7 @@ def install(patches: Patches) -> None:
     heap_budget.reset()
     register(patches, Closures)
     patches.after(Optimizer, "__init__", _note_made)
-    patches.wrap(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "step", _scaler_step)
+    patches.wrap(ROLES["scaler"][0], "step", _scaler_step)
     # Making an optimizer imports the compiler, so the hooks are in place before any can step.
     patches.when_imported("torch._dynamo", partial(_install_hooks, patches))
 
@@ -98,13 +96,9 @@ def current_scale() -> torch.Tensor | None:
     return None if _thread.scaler is None else attributes(_thread.scaler()).get("_scale")
 
 
-def take_captured() -> tuple[weakref.ref[Optimizer], ...]:
-    captured, _thread.captured = _thread.captured, ()
-    return captured
-
-
-def _note_made(optimizer: Optimizer) -> None:
-    known_optimizer(optimizer).location = user_location()
+def _note_made(result: None, optimizer: Optimizer, /, *args: object, **kwargs: object) -> None:
+    note_made(result, optimizer)
+    known_optimizer(optimizer)
 
 
 def _scaler_step(original: Original, scaler: object, optimizer: Optimizer, *args: object, **kwargs: object) -> object:
@@ -130,11 +124,7 @@ def _before_scaled_step(scaler: object) -> int:
 def _after_scaled_step(optimizer: Optimizer, begun: int) -> None:
     """No hook fires for a step that the scaler leaves out, unless the optimizer is fused."""
     if _thread.steps_begun == begun and _thread.scale is not None:
-        _write_step(_working(optimizer), skipped=True)
-
-
-def _working(optimizer: Optimizer) -> Optimizer:
-    return cast(Optimizer, innermost(optimizer))
+        _write_step(innermost(optimizer), skipped=True)
 
 
 @contained
@@ -143,16 +133,16 @@ def _before_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[st
         _thread.step.inner_steps += 1
         return
     _thread.step, _thread.steps_begun = None, _thread.steps_begun + 1
-    optimizer = _working(optimizer)
+    optimizer = innermost(optimizer)
     lane = _lane_for(optimizer)
     if not lane.scope.channels:
         return
     if not can_measure():
-        _thread.captured += (weakref.ref(optimizer),)
+        backward.capture.optimizers.append(weakref.ref(optimizer))
         return
     step = _thread.step = _Step(weakref.ref(optimizer), lane)
     has_closure = any(map(callable, args[1:])) or callable(kwargs.get("closure"))
-    _in_lane(lane, partial(_begin, step, optimizer, has_closure))
+    lane.lend(partial(_begin, step, optimizer, has_closure))
 
 
 @contained
@@ -163,7 +153,7 @@ def _after_step(optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str
     elif step is not None:
         _thread.step = None
         if (working := step.optimizer()) is not None:
-            _in_lane(step.lane, partial(_end, step, working))
+            step.lane.lend(partial(_end, step, working))
 
 
 def _lane_for(optimizer: Optimizer) -> Lane:
@@ -173,13 +163,6 @@ def _lane_for(optimizer: Optimizer) -> Lane:
         if isinstance(lane.scope, Run) and any(optimizer is held for held in lane.scope.optimizers):
             return lane
     return own
-
-
-def _in_lane(lane: Lane, write: Callable[[], None]) -> None:
-    if lane is local.lane:
-        write()
-    else:
-        lane.lend(write)
 
 
 def _begin(step: _Step, optimizer: Optimizer, has_closure: bool) -> None:

@@ -23,7 +23,6 @@ _MOST_HEAP_SEARCHES = 2  # for each run
 class KnownOptimizer:
     #: `optimizer` and `optimizer_id`.
     labels: Row
-    location: str | None = None
     #: Ids, not weak references: those would break `torch.utils.swap_tensors`.
     parameter_ids: list[int] = field(default_factory=list)
     names: list[Row] = field(default_factory=list)

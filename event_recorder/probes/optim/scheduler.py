@@ -5,17 +5,17 @@ import types
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from ignite.handlers.param_scheduler import ParamScheduler
 from torch.optim import Optimizer, lr_scheduler
 
 from event_recorder.identity import ByIdentity, scheduler_ids
-from event_recorder.introspect.python.frames import is_users, user_location
+from event_recorder.introspect.python.frames import is_users
 from event_recorder.introspect.python.objects import attributes, subclasses
 from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.introspect.torch.optimizers import Group, groups_of, innermost
 from event_recorder.introspect.torch.tensors import scalar
+from event_recorder.probes.construction import made_at, note_made
 from event_recorder.probes.emit import emit
 from event_recorder.probes.optim.optimizers import known_optimizer
 from event_recorder.runtime.active import active
@@ -35,7 +35,6 @@ _HORIZONS = ("total_steps", "T_max", "total_iters", "T_0", "cycle_size", "step_s
 class KnownScheduler:
     #: `scheduler` and `scheduler_id`.
     labels: Row
-    location: str | None = None
     sites: dict[Hashable, Site] = field(default_factory=dict)
     row: Once = field(default_factory=lambda: Once("schedulers"))
 
@@ -93,7 +92,8 @@ def _construct(original: Original, scheduler: object, *args: object, **kwargs: o
 @uncompiled
 @contained
 def _note_made(scheduler: object) -> None:
-    known_scheduler(scheduler).location = user_location()
+    note_made(None, scheduler)
+    known_scheduler(scheduler)
     if type(scheduler) not in _patched and active.patches is not None:
         _patch_classes(active.patches)
 
@@ -112,18 +112,12 @@ def _step(original: Original, scheduler: object, *args: object, **kwargs: object
     return result
 
 
-class _Scheduled(NamedTuple):
-    optimizer: object
-    setting: str
-    #: By index.
-    groups: dict[int, Group]
-
-
-def _scheduled(scheduler: object) -> _Scheduled:
+def _scheduled(scheduler: object) -> tuple[object, str, dict[int, Group]]:
+    """Its optimizer, the setting that it changes, and its parameter groups by index."""
     own = attributes(scheduler)
     optimizer, only = innermost(own.get("optimizer")), own.get("param_group_index")
     groups = {index: group for index, group in enumerate(groups_of(optimizer)) if only in (None, index)}
-    return _Scheduled(optimizer, own.get("param_name", "lr"), groups)
+    return optimizer, own.get("param_name", "lr"), groups
 
 
 @uncompiled
@@ -153,17 +147,15 @@ def _write_step(scheduler: object, numbers: Numbers) -> None:
     emit(known.sites[key], numbers)
 
 
-def schedulers_of(optimizers: list[object]) -> list[object]:
-    scheduled = ((scheduler, _scheduled(scheduler).optimizer) for scheduler, _ in _known.items())
-    return [scheduler for scheduler, optimizer in scheduled if any(optimizer is each for each in optimizers)]
+def schedulers_of(optimizer: object) -> list[object]:
+    return [scheduler for scheduler, _ in _known.items() if _scheduled(scheduler)[0] is optimizer]
 
 
-def note_schedulers(optimizers: list[Optimizer]) -> None:
-    for scheduler, known in _known.items():
-        optimizer = _scheduled(scheduler).optimizer
-        if any(optimizer is each for each in optimizers):
-            row = {**known.labels, **known_optimizer(optimizer).labels, "location": known.location}
-            known.row.write({**row, "horizon": _horizon(scheduler)})
+def note_schedulers(optimizer: Optimizer) -> None:
+    for scheduler in schedulers_of(optimizer):
+        known = known_scheduler(scheduler)
+        row = {"location": made_at.get(scheduler), "horizon": _horizon(scheduler)}
+        known.row.write(known.labels | known_optimizer(optimizer).labels | row)
 
 
 def _horizon(scheduler: object) -> int | None:

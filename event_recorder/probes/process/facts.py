@@ -18,7 +18,7 @@ _told: ByIdentity[dict[Subject, Mapping[str, object]]] = ByIdentity()
 
 
 def tell(subject: Subject, facts: Mapping[str, object]) -> None:
-    histories = [_told.get(sink) or _told.put(sink, {}) for sink in stream.sinks]
+    histories = [_told.setdefault(sink, dict) for sink in stream.sinks]
     known = [history.get(subject, {}) for history in histories]
     for name, value in facts.items():
         if any(name not in old or old[name] != value for old in known):

@@ -9,12 +9,10 @@ from types import CodeType
 from event_recorder.errors import RecordingWarning
 from event_recorder.introspect.python.frames import in_package, is_machinery, is_ours, location_text, user_location
 from event_recorder.introspect.python.source import fixed_wording
-from event_recorder.introspect.torch.compiler import uncompiled
 from event_recorder.masking import mask_text
 from event_recorder.probes.run import current_run
 from event_recorder.runtime.active import active
-from event_recorder.runtime.faults import contained
-from event_recorder.runtime.patching import Original, Patches
+from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import Once
 from event_recorder.text import shorten
 
@@ -28,13 +26,7 @@ def install(patches: Patches) -> None:
     patches.on_undo(_seen.clear)
     patches.on_undo(_texts_of_line.clear)
     # `showwarning` belongs to the user: logging, IPython and pytest replace it or what it calls. This calls it.
-    patches.wrap(warnings, "_showwarnmsg", _show)
-
-
-def _show(original: Original, warning: warnings.WarningMessage) -> object:
-    __tracebackhide__ = True
-    _note(warning)
-    return original(warning)
+    patches.before(warnings, "_showwarnmsg", _note)
 
 
 def _text_of(message: Warning | str) -> str:
@@ -61,8 +53,6 @@ def _code_that_has_data() -> CodeType | None:
     return code if is_imported or any("warn" in name for name in (*code.co_names, *code.co_freevars)) else None
 
 
-@uncompiled
-@contained
 def _note(warning: warnings.WarningMessage) -> None:
     if warning.category is RecordingWarning:
         return
