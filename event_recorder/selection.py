@@ -27,14 +27,6 @@ class Ranges:
     def __str__(self) -> str:
         return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in self.spans)
 
-    @property
-    def first(self) -> int:
-        return min(first for first, _ in self.spans)
-
-    @property
-    def last(self) -> int:
-        return max(last for _, last in self.spans)
-
 
 _PATTERN = re.compile(r"(?:(?P<engine>[^:@#]+):)?(?P<name>[^:@#]+)(?:@(?P<event>[^@#]+))?(?:#(?P<ranges>.+))?")
 

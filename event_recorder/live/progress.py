@@ -11,7 +11,7 @@ from event_recorder.identity import ByIdentity
 from event_recorder.introspect.python.values import leaves, state_summary
 from event_recorder.introspect.torch.devices import memory_of
 from event_recorder.introspect.torch.optimizers import groups_of
-from event_recorder.introspect.torch.tensors import host_number, is_tensor
+from event_recorder.introspect.torch.tensors import fetched_number
 from event_recorder.masking import MASK, is_secret
 from event_recorder.probes.hooks import Observer
 from event_recorder.probes.run import Run
@@ -75,7 +75,7 @@ class Progress(Observer):
         iteration_time, data_time = clock.iteration_time / clock.timed, clock.data_time / clock.timed
         left = state.epoch_length and max(state.epoch_length - clock.done, 0)
         eta = "?" if left is None else _time(left * (perf_counter() - clock.epoch_began) / clock.timed)
-        outputs = [(path or "output", _scalar(leaf)) for path, leaf in leaves(state.output).found]
+        outputs = [(path or "output", fetched_number(leaf)) for path, leaf in leaves(state.output)]
         memory = memory_of(run.models.accelerators())
         self._print(
             run,
@@ -103,18 +103,16 @@ def _time(seconds: float) -> str:
     return str(timedelta(seconds=int(seconds)))
 
 
-def _scalar(value: object) -> float | None:
-    return host_number(value.cpu() if is_tensor(value) and not value.is_meta and value.numel() == 1 else value)
-
-
 def _attribute(state: State, name: str) -> str:
     value = getattr(state, name) if name in vars(state) else state.metrics.get(name.removeprefix("metrics."))
-    number = None if isinstance(value, int) else _scalar(value)
-    return MASK if is_secret(name) else state_summary(name, value) if number is None else f"{number:.4f}"
+    number = None if isinstance(value, int) else fetched_number(value)
+    if is_secret(name):
+        return MASK
+    return state_summary(name, value) if number is None else f"{number:.4f}"
 
 
 def _learning_rates(run: Run) -> list[str]:
-    optimizers = run.optimizers or [o for reference in run.models.optimizers if (o := reference()) is not None]
-    rates = [rate for o in optimizers for group in groups_of(o) if (rate := _scalar(group.get("lr"))) is not None]
-    texts = [f"{rate:.5f}" if rate >= 1e-4 or not rate else f"{rate:.2e}" for rate in rates]
+    optimizers = run.optimizers or run.models.optimizers
+    rates = [fetched_number(group.get("lr")) for optimizer in optimizers for group in groups_of(optimizer)]
+    texts = [f"{rate:.5f}" if rate >= 1e-4 or not rate else f"{rate:.2e}" for rate in rates if rate is not None]
     return [f"lr: {text}" if len(texts) == 1 else f"lr [g{index}]: {text}" for index, text in enumerate(texts)]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from event_recorder.errors import say, warn
 from event_recorder.interrupts import raise_if_interruption
@@ -28,7 +29,8 @@ from event_recorder.runtime.faults import contained
 from event_recorder.runtime.session import Session
 from event_recorder.schema import Channel
 from event_recorder.selection import Ranges
-from event_recorder.stats.summary import NONFINITE, summarise
+from event_recorder.stats.columns import NONFINITE
+from event_recorder.stats.summary import summarise
 from event_recorder.storage.folder import replacing
 from event_recorder.storage.saved import SavedIncident
 from event_recorder.text import file_name
@@ -56,7 +58,7 @@ class SaveIterations(Observer):
         stem = self._session.folder_for("saved") / f"{_step_name(run)}_{source}"
         copy = as_plain(pack(value))
         _write(copy, Path(f"{stem}.pt"))
-        for path, leaf in leaves(copy).found:
+        for path, leaf in leaves(copy):
             if self._can_draw and is_tensor(leaf) and (images := as_images(leaf)) is not None:
                 try:
                     write_grid(images, f"{stem}{path and '_' + file_name(path)}.png")
@@ -225,7 +227,7 @@ def _step_name(run: Run, iteration: int | None = None) -> str:
 
 def _write(value: object, path: Path, most_bytes: float = math.inf) -> bool:
     """Whole or not at all, and never into the last of the disk, which the script's own checkpoints need."""
-    size = _bytes_in(value)
+    size = sum(leaf.numel() * leaf.element_size() for leaf in tree_leaves(value) if is_tensor(leaf))
     try:
         if size > most_bytes:
             raise OSError(f"with its {size / 1e6:,.0f} MB, the saved incidents would exceed {MOST_BYTES / 1e9:.0f} GB")
@@ -240,18 +242,10 @@ def _write(value: object, path: Path, most_bytes: float = math.inf) -> bool:
     return True
 
 
-def _bytes_in(value: object) -> int:
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.element_size()
-    if isinstance(value, dict):
-        return sum(map(_bytes_in, value.values()))
-    return sum(map(_bytes_in, value)) if isinstance(value, list | tuple) else 0
-
-
 @unobserved
 def _is_finite(run: Run, output: object) -> bool:
     """A loss counts, but not a whole tensor of outputs: masked logits are meant to hold -inf."""
-    numbers = [fetched_number(leaf) for _, leaf in leaves(output).found if not is_array(leaf) or leaf.ndim == 0]
+    numbers = [fetched_number(leaf) for _, leaf in leaves(output) if not is_array(leaf) or leaf.ndim == 0]
     if not all(number is None or math.isfinite(number) for number in numbers):
         return False
     parameters = [parameter for _, model in run.models for parameter in parameters_in(model)]

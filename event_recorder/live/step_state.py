@@ -71,7 +71,7 @@ class StepState:
         models = self._run.models
         found = {name: {slot.name: slot.tensor for slot in slots_of(name, model)} for name, model in models}
         known = {id(tensor) for own in found.values() for tensor in own.values()}
-        held = [each for reference in models.optimizers for each in parameters_of(reference())]
+        held = [each for optimizer in models.optimizers for each in parameters_of(optimizer)]
         loose = {str(index): each for index, each in enumerate(held) if id(each) not in known}
         return found | ({_LOOSE: loose} if loose else {})
 

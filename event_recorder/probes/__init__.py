@@ -7,7 +7,8 @@ from event_recorder.introspect.torch.compiler import is_compiling, never_compile
 from event_recorder.probes import emit
 from event_recorder.runtime.patching import Patches
 
-#: Each has an `install(patches)`. Before a step, probes are called in this order, and after it in reverse.
+#: A module that has no `install(patches)` patches nothing, and its probes are simply registered.
+#: Before a step, probes are called in this order, and after it in reverse.
 _MODULES = (
     "engine.runs",
     "engine.dataloader",
@@ -42,7 +43,14 @@ _MODULES = (
 
 
 def install(patches: Patches) -> None:
+    from event_recorder.probes.hooks import probes_in, register  # it needs Ignite, which is loaded by now
+
     patches.when_imported("torch._dynamo", partial(never_compile, is_compiling.__code__))
     emit.has_used_device = False
     for name in _MODULES:
-        import_module(f"{__name__}.{name}").install(patches)
+        module = import_module(f"{__name__}.{name}")
+        if hasattr(module, "install"):
+            module.install(patches)
+        else:
+            for probe in probes_in(module):
+                register(patches, probe)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
 from functools import partial
+from types import ModuleType
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
@@ -130,6 +131,11 @@ _CLOSING = ("after_", "step_failed", "epoch_ended", "run_completed", "run_ended"
 def register(patches: Patches, probe: type[Probe], *, first: bool = False) -> None:
     patches.on_undo(_probes.remove, probe)
     _probes.insert(0 if first else len(_probes), probe)
+
+
+def probes_in(module: ModuleType) -> list[type[Probe]]:
+    defined = [kind for kind in vars(module).values() if type(kind) is type and kind.__module__ == module.__name__]
+    return [kind for kind in defined if issubclass(kind, Probe) and hasattr(kind, "channel")]
 
 
 def observe(session: Session, observers: Sequence[Observer]) -> None:

@@ -13,7 +13,7 @@ from event_recorder.schema.definitions import (
     channel_names,
     single_channels,
 )
-from event_recorder.schema.events import BUILTIN_EVENTS, ENGINE_KEYS, FETCH_EVENTS, ITERATION_EVENTS, event_name
+from event_recorder.schema.events import BUILTIN_EVENTS, ENGINE_KEYS, ITERATION_EVENTS, event_name
 
 __all__ = [
     "BUILTIN_EVENTS",
@@ -21,7 +21,6 @@ __all__ = [
     "COMMON",
     "ENGINE_KEYS",
     "EVIDENCE_TABLES",
-    "FETCH_EVENTS",
     "FORMAT_VERSION",
     "ITERATION_EVENTS",
     "MAIN_TABLES",

@@ -2,8 +2,8 @@
 
 import enum
 
-FETCH_EVENTS = frozenset({"GET_BATCH_STARTED", "GET_BATCH_COMPLETED", "DATALOADER_STOP_ITERATION"})
-ITERATION_EVENTS = FETCH_EVENTS | {"ITERATION_STARTED", "ITERATION_COMPLETED"}
+_FETCH_EVENTS = frozenset({"GET_BATCH_STARTED", "GET_BATCH_COMPLETED", "DATALOADER_STOP_ITERATION"})
+ITERATION_EVENTS = _FETCH_EVENTS | {"ITERATION_STARTED", "ITERATION_COMPLETED"}
 #: State keys that Ignite keeps up to date itself, unlike the metrics and the user's own attributes.
 ENGINE_KEYS = frozenset(
     {"iteration", "epoch", "epoch_length", "max_epochs", "max_iters", "output", "batch", "dataloader", "seed", "times"}

@@ -13,3 +13,7 @@ STATISTICS = 6
 FINGERPRINT = STATISTICS
 #: Further columns that `measure` can give: the largest magnitude, 0 for None and 1 for anything else, and null.
 MAX_ABS, PRESENT, SPARE = range(FINGERPRINT + 1, FINGERPRINT + 4)
+
+
+#: The columns of `schema.columns.SPREAD`.
+SPREAD = bytes([MIN, MAX, MEAN, STD, NONFINITE])

@@ -1,21 +1,21 @@
-"""Statistics of what layers return and losses receive. On a device they are computed there, with no wait."""
+"""Statistics of what layers return and losses receive. On a device they are computed there, with no wait.
+
+Callers must be `unobserved`.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from event_recorder.introspect.torch.tensors import unobserved
+from event_recorder.introspect.torch.tensors import plain
 from event_recorder.stats.blocks import every_nth
-from event_recorder.stats.summary import plain
 
 #: Shares are taken of this many evenly spaced values.
 _SAMPLE = 4096
 #: Sums along an axis are taken at this many places on each other axis.
 _PLACES = 8
 _SATURATED_WITHIN = 0.01
-#: Larger inputs are not compared with targets.
-_MAX_COMPARED = 1 << 22
 
 
 def sample_of(values: torch.Tensor) -> torch.Tensor:
@@ -26,17 +26,16 @@ def sample_of(values: torch.Tensor) -> torch.Tensor:
     return every_nth(values, step)
 
 
-@unobserved
 def readable(tensor: torch.Tensor | None) -> torch.Tensor | None:
     """Its values, if there are any and torch can compute with them."""
     values = None if tensor is None or tensor.layout is not torch.strided else plain(tensor)
     if values is None or not values.numel():
         return None
+    values = values.abs() if values.is_complex() else values.resolve_neg()
     is_common = values.dtype in (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
     return values if is_common or (values.is_floating_point() and values.element_size() > 1) else None
 
 
-@unobserved
 def zero_and_saturated(values: torch.Tensor, bounds: tuple[float, float] | None) -> list[torch.Tensor | None]:
     sample = sample_of(values).float()
     zeros = (sample == 0).float().mean()
@@ -47,34 +46,30 @@ def zero_and_saturated(values: torch.Tensor, bounds: tuple[float, float] | None)
     return [zeros, ((sample < low + margin) | (sample > high - margin)).float().mean()]
 
 
-@unobserved
 def rows_differ(values: torch.Tensor) -> torch.Tensor | None:
     if not values.ndim or len(values) < 2:
         return None
     return (values.amin(0) != values.amax(0)).any()
 
 
-@unobserved
 def distribution_errors(values: torch.Tensor, axis: int) -> list[torch.Tensor | None]:
     """How far the values along an axis are from being probabilities, and from being log-probabilities."""
     corner = values[tuple(slice(None if other == axis else _PLACES) for other in range(values.ndim))].float()
     return [(corner.sum(axis) - 1).abs().max(), corner.logsumexp(axis).abs().max()]
 
 
-@unobserved
 def counted_range(indices: torch.Tensor, counted: torch.Tensor) -> list[torch.Tensor | None]:
     """The smallest and largest of the class indices that are counted. They are infinite if none is."""
     values = indices.float()
     return [values.masked_fill(~counted, math.inf).min(), values.masked_fill(~counted, -math.inf).max()]
 
 
-@unobserved
 def shift_matches(
     inputs: Sequence[torch.Tensor], target: torch.Tensor, counted: torch.Tensor
 ) -> list[torch.Tensor | None]:
     """The largest shares of the targets that equal one of these sequences at the same position, and at the next."""
     same, following = [], []
-    for sequences in _comparable(inputs, target):
+    for sequences in inputs:
         if sequences.ndim < 2 or sequences.is_floating_point() != target.is_floating_point():
             continue
         for axis in (0, 1):
@@ -93,11 +88,10 @@ def shift_matches(
     return [torch.stack(shares).max() if shares else None for shares in (same, following)]
 
 
-@unobserved
 def column_match(inputs: Sequence[torch.Tensor], target: torch.Tensor, *, rescaled: bool) -> torch.Tensor | None:
     """How closely a column of one of these tables repeats the targets, from 0 to 1; on any scale if `rescaled`."""
     matches = []
-    for table in _comparable(inputs, target):
+    for table in inputs:
         if table.ndim != 2 or not table.is_floating_point() or table.shape[1] < 2 or len(table) != target.numel():
             continue
         columns, wanted = table.float(), target.reshape(-1, 1).float()
@@ -109,15 +103,10 @@ def column_match(inputs: Sequence[torch.Tensor], target: torch.Tensor, *, rescal
     return torch.stack(matches).max() if matches else None
 
 
-def _comparable(inputs: Sequence[torch.Tensor], target: torch.Tensor) -> Iterator[torch.Tensor]:
-    return (one for one in inputs if one.device == target.device and one.numel() <= _MAX_COMPARED)
-
-
 def _share(matches: torch.Tensor, counted: torch.Tensor) -> torch.Tensor:
     return (matches & counted).sum() / counted.sum().clamp(min=1)
 
 
-@unobserved
 def sees_next(weights: torch.Tensor, floor: float, length: int) -> torch.Tensor:
     """Among the positions that are not padding, the share that the position before attends to."""
     square = weights.expand(*weights.shape[:-2], length, length)

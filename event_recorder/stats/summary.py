@@ -14,7 +14,6 @@ from event_recorder.introspect.torch.tensors import (
     base_array,
     host_number,
     is_array,
-    is_sharded,
     is_tensor,
     on_host,
     unobserved,
@@ -25,36 +24,18 @@ from event_recorder.stats.columns import (
     FINGERPRINT,
     MAX,
     MAX_ABS,
-    MEAN,
     MIN,
     NONFINITE,
     NORM,
     PRESENT,
     SPARE,
     STATISTICS,
-    STD,
     Floats,
 )
 from event_recorder.stats.fingerprints import fingerprint_of
 from event_recorder.stats.numbers import Numbers, is_null
 from event_recorder.stats.pooling import pooled
 from event_recorder.storage.journal.records import NULL
-
-__all__ = [
-    "FINGERPRINT",
-    "MAX",
-    "MEAN",
-    "MIN",
-    "NONFINITE",
-    "NORM",
-    "STATISTICS",
-    "STD",
-    "fingerprint",
-    "is_sharded",
-    "measure",
-    "plain",
-    "summarise",
-]
 
 _KERNEL_DTYPES = (
     *("float32", "float64", "float16", "bfloat16", "bool"),
@@ -76,12 +57,12 @@ Measurable: TypeAlias = "Array | float | list[Any] | tuple[Any, ...] | None"
 
 
 @unobserved
-def summarise(items: Sequence[Measurable], spare_columns: int = 0, *, fingerprints: bool = False) -> Numbers:
-    """One row for each item: its `STATISTICS`, its `FINGERPRINT` if asked for, then the spare columns.
+def summarise(items: Sequence[Measurable], *, fingerprints: bool = False) -> Numbers:
+    """One row for each item: its `STATISTICS`, its `FINGERPRINT` if asked for.
 
     Complex values count by magnitude. What cannot be read stays null.
     """
-    return measure(items, (_ALL if fingerprints else _STATISTICS) + bytes([SPARE] * spare_columns))
+    return measure(items, _ALL if fingerprints else _STATISTICS)
 
 
 def measure(items: Sequence[Measurable], columns: bytes) -> Numbers:
@@ -203,15 +184,6 @@ def is_not_zero(tensor: torch.Tensor, most_values: int) -> bool | torch.Tensor:
         rows = most_values * len(values) // values.numel()
         values = values[:rows] if rows else values[0]
     return (values != 0 if values.is_complex() else values).any()
-
-
-@unobserved
-def plain(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The values that this process holds, as a dense, real tensor; None if there are none to read."""
-    values = tensors.plain(tensor)
-    if values is None:
-        return None
-    return values.abs() if values.is_complex() else values.resolve_neg()
 
 
 def _dense(array: Array) -> "Array | None":

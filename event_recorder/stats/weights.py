@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -48,9 +49,5 @@ def _spaced(values: torch.Tensor) -> torch.Tensor:
 
 def _sum_of_hashes(samples: list[torch.Tensor]) -> int:
     joined = torch.cat(samples).cpu().numpy()  # one transfer for each device
-    total = start = 0
-    for sample in samples:
-        end = start + sample.numel()
-        total += zlib.crc32(joined[start:end].data)
-        start = end
-    return total
+    ends = accumulate((sample.numel() for sample in samples), initial=0)
+    return sum(zlib.crc32(joined[start:end].data) for start, end in pairwise(ends))

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from event_recorder.stats import host, kernel
-from event_recorder.stats.summary import MAX, MEAN, MIN, summarise
+from event_recorder.stats.columns import MAX, MEAN, MIN
+from event_recorder.stats.summary import summarise
 
 pytestmark = pytest.mark.usefixtures("compiled")
 

@@ -17,6 +17,8 @@ from event_recorder.introspect.python.objects import attributes
 from event_recorder.introspect.python.values import children, items_of
 from event_recorder.introspect.torch.modules import unwrapped, weights_of
 from event_recorder.introspect.torch.tensors import is_tensor, plain, unobserved
+from event_recorder.schema import Row
+from event_recorder.text import listing
 
 #: The classes that play each role in training.
 ROLES: dict[str, tuple[type, ...]] = {
@@ -114,30 +116,23 @@ def named_weights(model: object) -> dict[str, torch.Tensor]:
     return {}
 
 
-class Fit(NamedTuple):
-    """How a `state_dict` fitted the model that it was loaded into."""
-
-    matched: int
-    #: Missing tensors for which the state has an unexpected one of the same shape.
-    renamed: int
-    #: The missing tensors are the model's last, and less than half of them.
-    is_head_missing: bool
-    #: Every given tensor is the model's own, rather than a copy.
-    is_aliased: bool
-
-
 @unobserved
-def fit_of(model: nn.Module, state: object, missing: list[str], unexpected: list[str]) -> Fit:
+def fit_of(model: nn.Module, state: object, missing: list[str], unexpected: list[str]) -> Row:
+    """How a `state_dict` fitted the model that it was loaded into, as columns of `loads`."""
     own, given = dict(weights_of(model)), named_weights(state)
     own_shapes = Counter(_shape(own[key]) for key in missing if key in own)
     spare_shapes = Counter(_shape(given[key]) for key in unexpected if key in given)
     pairs = [(_address(own[key]), _address(tensor)) for key, tensor in given.items() if key in own]
-    return Fit(
-        matched=len(given.keys() - set(unexpected)),
-        renamed=sum(count for shape, count in (own_shapes & spare_shapes).items() if shape),
-        is_head_missing=0 < 2 * len(missing) <= len(own) and set(list(own)[-len(missing) :]) == set(missing),
-        is_aliased=bool(pairs) and all(ours is not None and ours == theirs for ours, theirs in pairs),
-    )
+    return {
+        "matched": len(given.keys() - set(unexpected)),
+        "missing": len(missing),
+        "unexpected": len(unexpected),
+        "missing_keys": listing(missing, 4),
+        "unexpected_keys": listing(map(str, unexpected), 4),
+        "renamed": sum(count for shape, count in (own_shapes & spare_shapes).items() if shape),
+        "head_missing": 0 < 2 * len(missing) <= len(own) and set(list(own)[-len(missing) :]) == set(missing),
+        "aliased": bool(pairs) and all(ours is not None and ours == theirs for ours, theirs in pairs),
+    }
 
 
 def _shape(tensor: torch.Tensor) -> tuple[int, ...]:

@@ -71,10 +71,6 @@ def infer(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list
     return [a for a in found if not (a.kind == "write" and a.key == "metrics" and id(a.engine) in named)]
 
 
-def _is_event(value: object) -> bool:
-    return type(value) is str or is_a(value, enum.Enum)
-
-
 class _Walk:
     def __init__(self) -> None:
         self.found: dict[tuple[str, int, str | None], Access] = {}
@@ -105,7 +101,9 @@ class _Walk:
         if any(callee is builtin for builtin in (getattr, hasattr, setattr, delattr)) and len(args) > 1:
             value = self._attribute(args[0], args[1]) if type(args[1]) is str else _UNKNOWN
             self.use(*args[2:])
-            return value if callee is getattr else self.use(value, kind="read" if callee is hasattr else "write")
+            if callee is getattr:
+                return value
+            return self.use(value, kind="read" if callee is hasattr else "write")
         method = inspect.getattr_static(type(callee), "__call__", None)
         if type(method) is types.FunctionType and not is_a(callee, type):
             return self.call(method, [callee, *args], kwargs)
@@ -116,7 +114,7 @@ class _Walk:
         self.use(*args, *kwargs.values())
         if type(owner) is _Path:
             if name == "get_event_attrib_value":
-                if args and _is_event(args[0]):
+                if args and (type(args[0]) is str or is_a(args[0], enum.Enum)):
                     self.note("read", owner.engine, "iteration" if event_name(args[0]) in ITERATION_EVENTS else "epoch")
             elif name == "update":
                 for key in kwargs:
@@ -130,8 +128,6 @@ class _Walk:
             return _Path(owner)
         elif name in _REQUESTS:
             self.note("write", owner, _REQUESTS[name])
-        elif name in ("fire_event", "_fire_event"):
-            self.note("fire", owner, event_name(args[0]) if args and _is_event(args[0]) else None)
         return _UNKNOWN
 
     def _call_function(self, function: types.FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:

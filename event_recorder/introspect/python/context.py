@@ -4,7 +4,6 @@ import hashlib
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
@@ -69,15 +68,10 @@ def source_hashes() -> dict[str, str]:
 @lru_cache(maxsize=1)
 def _imported_files(number_of_modules: int) -> dict[str, str]:
     """The argument makes it look again after an import."""
-
-    def each() -> Iterator[tuple[str, str]]:
-        for name, module in list(sys.modules.items()):
-            path = attributes(module).get("__file__")
-            # multiprocessing keeps the main module under a second name.
-            if type(path) is str and path.endswith(".py") and name != "__mp_main__" and is_users(path):
-                yield name, path
-
-    return dict(islice(each(), _MAX_SOURCES))
+    paths = {name: attributes(module).get("__file__") for name, module in list(sys.modules.items())}
+    paths.pop("__mp_main__", None)  # multiprocessing keeps the main module under a second name
+    sources = ((name, path) for name, path in paths.items() if type(path) is str and path.endswith(".py"))
+    return dict(islice(((name, path) for name, path in sources if is_users(path)), _MAX_SOURCES))
 
 
 @lru_cache(maxsize=2 * _MAX_SOURCES)

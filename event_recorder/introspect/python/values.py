@@ -178,14 +178,8 @@ def _have_the_same_keys(records: Sequence[dict[object, object]]) -> bool:
     return all(map(is_, chain.from_iterable(records), cycle(first)))
 
 
-class Leaves(NamedTuple):
-    found: list[tuple[str, Any]]
-    #: There were more, or deeper ones.
-    cut_short: bool
-
-
-def walk(value: object, may_be_losses: bool, by_field: bool) -> Leaves:
-    """As `leaves`, for a caller that is `unobserved`. With `by_field`, many like records give a `Field` a path."""
+def walk(value: object, may_be_losses: bool, by_field: bool) -> tuple[list[tuple[str, Any]], bool]:
+    """The `leaves`, and whether any were left out. With `by_field`, many like records give a `Field` a path."""
     found: list[tuple[str, Any]] = []
     pending: list[tuple[str, Any, tuple[int, ...]]] = [("", value, ())]
     left_out = False
@@ -214,13 +208,13 @@ def walk(value: object, may_be_losses: bool, by_field: bool) -> Leaves:
         else:
             prefix, ancestors = path and f"{path}.", (*ancestors, id(item))
             pending += [(prefix + key, child, ancestors) for key, child in reversed(inner)]
-    return Leaves(found, left_out or bool(pending))
+    return found, left_out or bool(pending)
 
 
 @unobserved
-def leaves(value: object, *, may_be_losses: bool = True) -> Leaves:
+def leaves(value: object) -> list[tuple[str, Any]]:
     """The first leaves of a nested value, with their paths. None has no leaf, and a list of numbers or texts is one."""
-    return walk(value, may_be_losses, by_field=False)
+    return walk(value, may_be_losses=True, by_field=False)[0]
 
 
 def text_length(value: Any) -> int | None:
@@ -264,11 +258,12 @@ def _summary(value: Any, is_data: bool, depth: int) -> str:
     inner = children(value, _SHOWN_ITEMS + 1) if depth else None
     if inner is None:
         return f"<{kind.__name__}>"
-    texts = [
-        ("" if items is not None else f"{key}: ") + _keyed_summary(key, item, is_data, depth - 1)
-        for key, item in inner[:_SHOWN_ITEMS]
-    ]
-    text = ", ".join([*texts, "..."] if len(inner) > _SHOWN_ITEMS else texts)
+    texts = [_keyed_summary(key, item, is_data, depth - 1) for key, item in inner[:_SHOWN_ITEMS]]
+    if items is None:
+        texts = [f"{key}: {text}" for (key, _), text in zip(inner, texts, strict=False)]
+    if len(inner) > _SHOWN_ITEMS:
+        texts.append("...")
+    text = ", ".join(texts)
     return shorten(f"{{{text}}}" if items is None else f"[{text}]", MAX_TEXT)
 
 

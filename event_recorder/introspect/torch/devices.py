@@ -52,8 +52,10 @@ def free_bytes(device: torch.device) -> int | None:
 def memory_of(devices: Iterable[torch.device]) -> Memory | None:
     """The total over these devices, without a wait. None if none of them tells."""
     found = [memory for device in devices if (memory := _memory_of(device)) is not None]
+    if not found:
+        return None
     peaks = [memory.peak for memory in found if memory.peak is not None]
-    return Memory(sum(memory.held for memory in found), sum(peaks) if peaks else None) if found else None
+    return Memory(sum(memory.held for memory in found), sum(peaks) if peaks else None)
 
 
 def _memory_of(device: torch.device) -> Memory | None:

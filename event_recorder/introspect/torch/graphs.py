@@ -19,6 +19,7 @@ from event_recorder.introspect.torch.autograd import (
     shape_of_result,
 )
 from event_recorder.introspect.torch.tensors import unobserved
+from event_recorder.schema import Row
 
 _RECTIFIERS = ("Relu", "Threshold", "Clamp", "Hardtanh")
 #: Where each kind of layer saves its input, and which of its edges leads to that input.
@@ -74,19 +75,8 @@ def _first_layers(nodes: list[Node]) -> Iterator[FirstLayer]:
                 yield FirstLayer(weight.variable, given, node in normalised)
 
 
-@dataclass(frozen=True)
-class LossOperation:
-    node: Node
-    #: What made its first operand with a gradient, views aside.
-    source: Node
-    input_shape: tuple[int, ...] | None
-    other_shape: tuple[int, ...] | None
-    other_has_graph: bool
-    averaged: bool
-
-
-def loss_operations(nodes: Sequence[Node]) -> list[LossOperation]:
-    """Those between the loss, which is the first of these nodes, and the last layers."""
+def loss_operations(nodes: Sequence[Node]) -> list[tuple[Node, bool]]:
+    """Those between the loss, which is the first of these nodes, and the last layers; and whether each is averaged."""
     #: The nodes that have been reached, and whether only element-wise operations and sums come after them.
     averaged = {past_views(node): True for node in nodes[:1]}
     found = []
@@ -95,22 +85,23 @@ def loss_operations(nodes: Sequence[Node]) -> list[LossOperation]:
         is_boundary = kind.startswith(_LAYERS) or any(word in kind for word in _LOSSES)
         if node not in averaged or is_boundary or not any(inputs_of(node)):
             continue
-        found.append(_described(node, averaged[node]))
+        found.append((node, averaged[node]))
         for child in inputs_of(node):
             averaged.setdefault(past_views(child), averaged[node] and kind in _ELEMENTWISE | _REDUCTIONS)
     return found[:_MAX_OPERATIONS]
 
 
-def _described(node: Node, averaged: bool) -> LossOperation:
+def operands_of(node: Node) -> tuple[Node, Row]:
+    """What made its first operand with a gradient, views aside; and the operands' columns of `operations`."""
     first, *others = [edge for edge in node.next_functions if edge[0] is not None]
-    other_shape = None
+    row: Row = {"input_shape": shape_of_result(*first), "other_has_graph": bool(others)}
     if others:
-        other_shape = shape_of_result(*others[0])
+        row["other_shape"] = shape_of_result(*others[0])
     elif len(node.next_functions) == 2:
         constant = saved_values(node, "self" if inputs_of(node)[0] is None else "other")
         if constant is not None:
-            other_shape = tuple(constant.shape)
-    return LossOperation(node, past_views(first[0]), shape_of_result(*first), other_shape, bool(others), averaged)
+            row["other_shape"] = tuple(constant.shape)
+    return past_views(first[0]), row
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def called_module(frame: FrameType) -> tuple[nn.Module, list[tuple[str, torch.Te
 def tensors_in(value: object) -> list[tuple[str, torch.Tensor]]:
     if is_tensor(value):
         return [("", value)]
-    return [(path, leaf) for path, leaf in leaves(value).found if is_tensor(leaf)]
+    return [(path, leaf) for path, leaf in leaves(value) if is_tensor(leaf)]
 
 
 def bounds_of(module: nn.Module) -> tuple[float, float] | None:

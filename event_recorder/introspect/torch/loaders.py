@@ -16,14 +16,15 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind, default_collate
 
 from event_recorder.identity import Numbering, is_a, is_one_of
 from event_recorder.introspect.python.lengths import UNKNOWN, length_of
-from event_recorder.introspect.python.objects import attributes, field
+from event_recorder.introspect.python.objects import ABSENT, attributes, field
 from event_recorder.introspect.python.values import items_of, leaves
-from event_recorder.introspect.torch.samplers import sampler_of
 from event_recorder.introspect.torch.tensors import host_number, is_array, unobserved
 
 LoaderIterator = _BaseDataLoaderIter
@@ -57,7 +58,7 @@ def data_number(data: object) -> int | None:
         return _data_numbers(data)
     # A list cannot be referred to weakly, and another may come to have its address. Its first array stands for it.
     items = items_of(data)
-    arrays = [leaf for _, leaf in leaves(items[0]).found if is_array(leaf)] if items else []
+    arrays = [leaf for _, leaf in leaves(items[0]) if is_array(leaf)] if items else []
     return _data_numbers.of_part(arrays[0], len(items)) if items and arrays else None
 
 
@@ -170,3 +171,19 @@ class Requests:
             self._with_workers[iterator._send_idx] = drawn
             return None
         return Delivery(self._iterator, drawn, iterator._num_yielded, self._keeps_order)
+
+
+def sampler_of(data: object) -> object | None:
+    """The one that gives the indices of single samples."""
+    if not is_a(data, DataLoader):
+        return None
+    batched = field(field(data, "batch_sampler"), "sampler")
+    sampler: object = field(data, "sampler") if batched is ABSENT else batched
+    return None if sampler is ABSENT else sampler
+
+
+def shuffled_by(data: object) -> str | None:
+    """The sampler's class, if it is meant to shuffle."""
+    sampler = sampler_of(data)
+    is_random = is_one_of(sampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+    return type(sampler).__name__ if is_random or field(sampler, "shuffle") is True else None

@@ -44,7 +44,7 @@ class Models:
         found = []
         if engine is not None:
             found = list(reachable(step, engine, (nn.Module, Optimizer)))
-        self.optimizers = [weakref.ref(thing) for _, thing in found if is_a(thing, Optimizer)]
+        self._optimizers = [weakref.ref(thing) for _, thing in found if is_a(thing, Optimizer)]
         self._add([(name, thing) for name, thing in found if is_a(thing, nn.Module)])
 
     def __iter__(self) -> Iterator[tuple[str, nn.Module]]:
@@ -52,6 +52,10 @@ class Models:
 
     def __len__(self) -> int:
         return len(self._models)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for reference in self._optimizers if (optimizer := reference()) is not None]
 
     def training_flags(self) -> list[bool]:
         return [is_training(model) for _, reference in self._models if (model := reference()) is not None]

@@ -3,7 +3,7 @@
 This waits for the tensors' device.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -36,22 +36,8 @@ _OPERANDS = {
 }
 _USUAL_OPERANDS = (("self", "input", "query"), ("other", "target", "weight", "key"), ("value",))
 #: These save their operands and not their result, which is cheap to compute again.
-_RECOMPUTED: dict[str, Callable[..., torch.Tensor]] = {
-    "Log": torch.log,
-    "Log2": torch.log2,
-    "Log10": torch.log10,
-    "Log1P": torch.log1p,
-    "Logit": torch.logit,
-    "Acos": torch.acos,
-    "Asin": torch.asin,
-    "Acosh": torch.acosh,
-    "Atanh": torch.atanh,
-    "Erfinv": torch.erfinv,
-    "Lgamma": torch.lgamma,
-    "Div": torch.div,
-    "Xlogy": torch.xlogy,
-    "Pow": torch.pow,
-}
+_UNARY = ("Log", "Log2", "Log10", "Log1P", "Logit", "Acos", "Asin", "Acosh", "Atanh", "Erfinv", "Lgamma")
+_BINARY = ("Div", "Xlogy", "Pow")
 
 
 @dataclass(frozen=True)
@@ -59,7 +45,7 @@ class Origin:
     node: Node
     cause: Cause
     #: The operands that the graph has kept.
-    operands: list[torch.Tensor]
+    operands: Sequence[torch.Tensor] = ()
     parameter: torch.Tensor | None = None
 
 
@@ -122,28 +108,26 @@ def _result(node: Node) -> torch.Tensor | None:
     for name in ("result", "output"):
         if hasattr(type(node), f"_saved_{name}"):
             return saved_values(node, name)
-    compute = _RECOMPUTED.get(operation(node))
+    kind = operation(node)
     operands = [operand for _, operand in _operands(node)]
-    if operation(node) == "Div" and operands[0] is None and operands[1] is not None:
+    if kind == "Div" and operands[0] is None and operands[1] is not None:
         reciprocal = 1 / operands[1]  # the dividend is not saved, but any at all is spoilt by a divisor of zero
         return None if is_finite(reciprocal) else reciprocal
-    if compute is None or any(operand is None for operand in operands):
+    if any(operand is None for operand in operands):
         return None
-    if operation(node) == "Pow":
+    if kind == "Pow":
         operands.append(saved_exponent(node))
-    is_complete = len(operands) == (2 if operation(node) in ("Pow", "Div", "Xlogy") else 1)
-    return compute(*operands) if is_complete else None
+    can_recompute = (kind in _UNARY and len(operands) == 1) or (kind in _BINARY and len(operands) == 2)
+    return getattr(torch, kind.lower())(*operands) if can_recompute else None
 
 
 def _given_nonfinite(node: Node) -> Origin | None:
-    operands = list(_operands(node))
-    kept = [operand for _, operand in operands if operand is not None]
-    if any(child is None and is_finite(operand) is False for (child, _), operand in operands):
-        return Origin(node, "constant", kept)
+    if any(child is None and is_finite(operand) is False for (child, _), operand in _operands(node)):
+        return Origin(node, "constant")
     if past_views(node) is node:  # the transpose of a weight is not where it is used
         for child in map(past_views, inputs_of(node)):
             if is_leaf(child) and is_finite(child.variable) is False:
-                return Origin(node, "parameter", kept, child.variable)
+                return Origin(node, "parameter", parameter=child.variable)
     return None
 
 

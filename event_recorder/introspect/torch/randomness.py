@@ -5,35 +5,33 @@ import sys
 import zlib
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import torch
 
 from event_recorder.introspect.torch.devices import CPU, rng_state_of
+from event_recorder.schema import Row
 
 #: Where in its block of numbers a Mersenne Twister stands until its first draw: seeded, and for NumPy, unseeded.
 _UNUSED_POSITIONS = (624, 623)
 
 
-class Generator(NamedTuple):
-    name: str
-    fingerprint: str
-    #: A number has been drawn since it was seeded; None if that cannot be told.
-    has_drawn: bool | None = None
+def generators(accelerators: Iterable[torch.device] = ()) -> Iterator[Row]:
+    """Those of torch, NumPy and Python, and of these accelerators, which hold a model and so are in use.
 
-
-def generators(accelerators: Iterable[torch.device] = ()) -> Iterator[Generator]:
-    """Those of torch, NumPy and Python, and of these accelerators, which hold a model and so are in use."""
+    Each is a row of `snapshots`. Its `progress` is 1 if a number has been drawn since it was seeded.
+    """
     for device in (CPU, *accelerators):
         if (state := rng_state_of(device)) is not None:
-            yield Generator("torch" if device.type == "cpu" else str(device), _hash(state))
+            yield {"subject": "torch" if device.type == "cpu" else str(device), "fingerprint": _hash(state)}
     if (numpy_random := sys.modules.get("numpy.random")) is not None:
         twister = numpy_random.get_state(legacy=False)["state"]
         if "pos" in twister:
             fingerprint = _hash(twister["key"].tobytes(), twister["pos"])
-            yield Generator("NumPy", fingerprint, twister["pos"] not in _UNUSED_POSITIONS)
+            has_drawn = twister["pos"] not in _UNUSED_POSITIONS
+            yield {"subject": "NumPy", "fingerprint": fingerprint, "progress": int(has_drawn)}
     _, words, _ = random.getstate()
-    yield Generator("Python", _hash(array("I", words).tobytes()), words[-1] != _UNUSED_POSITIONS[0])
+    has_drawn = words[-1] != _UNUSED_POSITIONS[0]
+    yield {"subject": "Python", "fingerprint": _hash(array("I", words).tobytes()), "progress": int(has_drawn)}
 
 
 def _hash(state: bytes, position: int = 0) -> str:

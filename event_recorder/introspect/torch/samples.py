@@ -143,7 +143,9 @@ def _reduce(column: Any, known: Leaf | None) -> Leaf:
         return Leaf("number", numbers.view(np.uint64), shape)
     if math.prod(shape) > MOST_VALUES:
         column = column[_spaced(shape)]
-    holds: Holds = "floats" if "float" in dtype else "bytes" if dtype == "uint8" else "integers"
+    holds: Holds = "bytes" if dtype == "uint8" else "integers"
+    if "float" in dtype:
+        holds = "floats"
     exact_type = _EXACT_TYPES.get(dtype, "float32")
     variety = _variety(_rows(column[:_VARIETY_SAMPLES], exact_type)) if known is None else known.variety
     may_be_one_hot = len(shape) == 1 and variety == 2 and (known is None or known.hot is not None)

@@ -10,7 +10,7 @@ from ignite.engine.engine import Engine
 from torch import nn
 from torch.optim import Optimizer
 
-from event_recorder.identity import ByIdentity, engine_ids, is_a, model_ids
+from event_recorder.identity import ByIdentity, engine_ids, is_a, model_ids, optimizer_ids
 from event_recorder.introspect.ignite.checkpoints import ROLES, fit_of, named_weights, role_of
 from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.python.objects import subclasses
@@ -20,7 +20,6 @@ from event_recorder.introspect.torch.optimizers import innermost
 from event_recorder.introspect.torch.progress import optimizer_steps
 from event_recorder.introspect.torch.tensors import unobserved
 from event_recorder.probes.checkpoints.files import reads
-from event_recorder.probes.optim.optimizers import known_optimizer
 from event_recorder.runtime.active import active
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.lanes import local
@@ -29,7 +28,6 @@ from event_recorder.runtime.rows import write_row
 from event_recorder.runtime.schedule import is_milestone
 from event_recorder.schema import Row
 from event_recorder.stats.weights import weights_fingerprint
-from event_recorder.text import listing
 
 
 @dataclass
@@ -51,12 +49,11 @@ _versions: ByIdentity[int] = ByIdentity()
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(nn.Module, "load_state_dict", _load_state_dict)
     for role, bases in ROLES.items():
         overriding = set(bases)
         if role == "scheduler":
             overriding = overriding.union(*map(subclasses, bases))
-        for kind in overriding - {nn.Module}:
+        for kind in overriding:
             if "load_state_dict" in vars(kind) and kind.__module__.startswith(("torch.", "ignite.")):
                 patches.wrap(kind, "load_state_dict", _load_state_dict)
 
@@ -127,28 +124,16 @@ def _progress_columns(target: object) -> Row:
     if is_a(target, Engine):
         return {"target_engine_id": engine_ids(target), "progress": int(target.state.iteration)}
     if is_a(target, Optimizer):
-        optimizer = innermost(target)
-        return {
-            "optimizer_id": known_optimizer(optimizer).labels["optimizer_id"],
-            "progress": optimizer_steps(optimizer),
-        }
+        return {"optimizer_id": optimizer_ids(innermost(target)), "progress": optimizer_steps(innermost(target))}
     return {}
 
 
 def _model_columns(model: nn.Module, state: object, result: Any, is_untouched: bool) -> Row:
-    missing, unexpected = result
-    fit = fit_of(model, state, missing, unexpected)
-    return {
+    fit = fit_of(model, state, *result)
+    return fit | {
         "target": type(unwrapped(model)).__name__,
         "model_id": model_ids(unwrapped(model)),
         "weights": weights_fingerprint(named_weights(state).values()),
         "weights_after": weights_fingerprint(named_weights(model).values()),
-        "matched": fit.matched,
-        "missing": len(missing),
-        "unexpected": len(unexpected),
-        "missing_keys": listing(missing, 4),
-        "unexpected_keys": listing(map(str, unexpected), 4),
-        "renamed": fit.renamed,
-        "head_missing": fit.is_head_missing,
-        "aliased": fit.is_aliased and is_untouched,
+        "aliased": fit["aliased"] and is_untouched,
     }

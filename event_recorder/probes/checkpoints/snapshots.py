@@ -1,10 +1,8 @@
 """The `snapshots` table, and the moments at which the context is looked at."""
 
-from collections.abc import Iterator
 from itertools import islice
 
 import torch
-from torch import nn
 
 from event_recorder.identity import model_ids
 from event_recorder.introspect.torch import progress
@@ -13,19 +11,14 @@ from event_recorder.introspect.torch.modules import parameters_in, weights_of
 from event_recorder.introspect.torch.optimizers import innermost, parameters_of
 from event_recorder.introspect.torch.randomness import generators
 from event_recorder.probes.checkpoints.loads import note_use, was_loaded
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Probe
 from event_recorder.probes.optim.optimizers import all_optimizers, known_optimizer
 from event_recorder.probes.optim.scheduler import known_scheduler, schedulers_of
 from event_recorder.probes.process import facts
 from event_recorder.probes.run import Run
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_row
-from event_recorder.schema import Channel, Row
+from event_recorder.schema import Channel
 from event_recorder.stats.weights import weights_fingerprint
-
-
-def install(patches: Patches) -> None:
-    register(patches, Context)
 
 
 class Context(Probe):
@@ -55,26 +48,39 @@ class Context(Probe):
                 self._take("run_end")
 
     def _take(self, moment: str) -> None:
+        def write(kind: str, thing: object, name: str, number: int, **columns: object) -> None:
+            subject = {"kind": kind, "subject": name, "subject_id": number, "loaded": was_loaded(thing)}
+            write_row("snapshots", {"moment": moment, **subject, **columns})
+
         run = self.run
         if Channel.STATE not in run.channels:
             return
+        for name, model in run.models:
+            note_use(model)
+            fingerprint = weights_fingerprint(tensor for _, tensor in weights_of(model))
+            write("weights", model, name, model_ids(model), fingerprint=fingerprint)
+        for row in generators(_accelerators(run)):
+            write_row("snapshots", {"moment": moment, "kind": "rng", **row})
         optimizers = _optimizers(run)
-        schedulers = progress.outermost(schedulers_of(optimizers))
-        rows = [*(_model_row(name, model) for name, model in run.models), *_generator_rows(run)]
-        for row in [*rows, *map(_optimizer_row, optimizers), *map(_scheduler_row, schedulers)]:
-            write_row("snapshots", {"moment": moment, **row})
-        if moment == "epoch_start":
-            for optimizer in optimizers:
-                name, number = known_optimizer(optimizer).labels.values()
+        for optimizer in optimizers:
+            name, number = known_optimizer(optimizer).labels.values()
+            fingerprint = weights_fingerprint(progress.history_of(optimizer))
+            steps = progress.optimizer_steps(optimizer)
+            rate = progress.current_rate(optimizer)
+            write("optimizer", optimizer, name, number, fingerprint=fingerprint, progress=steps, rate=rate)
+            if moment == "epoch_start":
                 facts.tell(("optimizer", name, number), progress.optimizer_settings(optimizer))
-            for scheduler in schedulers:
-                name, number = known_scheduler(scheduler).labels.values()
+        for scheduler in progress.outermost([each for optimizer in optimizers for each in schedulers_of(optimizer)]):
+            name, number = known_scheduler(scheduler).labels.values()
+            calls = progress.scheduler_calls(scheduler)
+            write("scheduler", scheduler, name, number, progress=calls, rate=progress.scheduled_rate(scheduler))
+            if moment == "epoch_start":
                 facts.tell(("scheduler", name, number), progress.scheduler_settings(scheduler))
 
 
 def _optimizers(run: Run) -> list[object]:
     """Those that the step can reach. Failing that, in an outermost run, those of its models."""
-    reachable = [innermost(optimizer) for reference in run.models.optimizers if (optimizer := reference()) is not None]
+    reachable = list(map(innermost, run.models.optimizers))
     if reachable or run.outermost is not None:
         return list({id(optimizer): optimizer for optimizer in reachable}.values())
     own = {id(parameter) for _, model in run.models for parameter in parameters_in(model)}
@@ -83,45 +89,3 @@ def _optimizers(run: Run) -> list[object]:
 
 def _accelerators(run: Run) -> list[torch.device]:
     return accelerators_of(tensor for _, model in run.models for _, tensor in islice(weights_of(model), 1))
-
-
-def _model_row(name: str, model: nn.Module) -> Row:
-    note_use(model)
-    return {
-        "kind": "weights",
-        "subject": name,
-        "subject_id": model_ids(model),
-        "fingerprint": weights_fingerprint(tensor for _, tensor in weights_of(model)),
-        "loaded": was_loaded(model),
-    }
-
-
-def _generator_rows(run: Run) -> Iterator[Row]:
-    for name, fingerprint, has_drawn in generators(_accelerators(run)):
-        used = None if has_drawn is None else int(has_drawn)
-        yield {"kind": "rng", "subject": name, "fingerprint": fingerprint, "progress": used}
-
-
-def _optimizer_row(optimizer: object) -> Row:
-    name, number = known_optimizer(optimizer).labels.values()
-    return {
-        "kind": "optimizer",
-        "subject": name,
-        "subject_id": number,
-        "fingerprint": weights_fingerprint(progress.history_of(optimizer)),
-        "progress": progress.optimizer_steps(optimizer),
-        "rate": progress.current_rate(optimizer),
-        "loaded": was_loaded(optimizer),
-    }
-
-
-def _scheduler_row(scheduler: object) -> Row:
-    name, number = known_scheduler(scheduler).labels.values()
-    return {
-        "kind": "scheduler",
-        "subject": name,
-        "subject_id": number,
-        "progress": progress.scheduler_calls(scheduler),
-        "rate": progress.scheduled_rate(scheduler),
-        "loaded": was_loaded(scheduler),
-    }

@@ -10,8 +10,7 @@ from torch.utils.data import DataLoader
 
 from event_recorder.identity import ByIdentity, Numbering, is_a
 from event_recorder.introspect.python.lengths import UNKNOWN, length_of
-from event_recorder.introspect.torch.loaders import dataset_of, dropped_by, in_source
-from event_recorder.introspect.torch.samplers import sampler_of
+from event_recorder.introspect.torch.loaders import dataset_of, dropped_by, in_source, sampler_of
 from event_recorder.introspect.torch.samples import OnDevice, Samples, split
 from event_recorder.probes.construction import made_at, note_made
 from event_recorder.probes.data import counts

@@ -33,21 +33,19 @@ from event_recorder.introspect.torch.tensors import (
 )
 from event_recorder.probes import emit
 from event_recorder.probes.engine.incidents import Incidents
-from event_recorder.probes.hooks import Incident, Probe, register
+from event_recorder.probes.hooks import Incident, Probe
 from event_recorder.probes.run import Run
 from event_recorder.runtime.faults import report
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import Pending, write_numbers, write_pending
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
-from event_recorder.stats.columns import FINGERPRINT, MAX, MEAN, MIN, NONFINITE, SPARE, STD, Floats
+from event_recorder.stats.columns import FINGERPRINT, MIN, SPARE, SPREAD, Floats
 from event_recorder.stats.numbers import Numbers, is_null
 from event_recorder.stats.summary import Measurable, measure
 from event_recorder.storage.journal.records import NULL
 
-_SPREAD = (MIN, MAX, MEAN, STD, NONFINITE)
-_BATCH_COLUMNS = bytes([*_SPREAD, FINGERPRINT, SPARE])
-_OUTPUT_COLUMNS = bytes([*_SPREAD, SPARE, SPARE])
+_BATCH_COLUMNS = bytes([*SPREAD, FINGERPRINT, SPARE])
+_OUTPUT_COLUMNS = bytes([*SPREAD, SPARE, SPARE])
 _ROW = struct.Struct("7d")
 _LIVE_GRAPHS = 6
 _MOST_GRAPHS = 64
@@ -59,11 +57,6 @@ _LIMITS = f"only its first {MAX_LEAVES} leaves and {MAX_RECORDS:,} records, to a
 
 #: Shape, dtype or type name, device and has_graph, as they come. They become text once, for the plan.
 _Form = tuple[tuple[int, ...], object, object, bool]
-
-
-def install(patches: Patches) -> None:
-    register(patches, Batches)
-    register(patches, Outputs)
 
 
 class _Plan(NamedTuple):

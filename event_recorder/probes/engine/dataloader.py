@@ -11,7 +11,7 @@ from torch.utils.data import RandomSampler, SequentialSampler
 
 from event_recorder.introspect.python import lengths
 from event_recorder.introspect.python.objects import field
-from event_recorder.introspect.torch.samplers import sampler_of, shuffled_by
+from event_recorder.introspect.torch.loaders import sampler_of, shuffled_by
 from event_recorder.probes.engine.loop import Loop, current_loop
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.probes.run import Run, current_run

@@ -5,10 +5,9 @@ from collections import deque
 from collections.abc import Hashable
 from statistics import median
 
-from event_recorder.probes.hooks import Incident, Probe, register
+from event_recorder.probes.hooks import Incident, Probe
 from event_recorder.probes.moments import announce
 from event_recorder.probes.run import Run
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_row
 from event_recorder.schema import Channel
 
@@ -22,10 +21,6 @@ _LEAST_RISE = {"loss": 0.25, "gradient norm": 2.0}
 _AFTERMATH_STEPS, _FAR_WORSE = 8, 10
 #: An engine's first incidents of each kind are all kept, and then each that is the worst so far.
 _FIRST, _MOST = 8, 24
-
-
-def install(patches: Patches) -> None:
-    register(patches, Incidents)
 
 
 class _Range:

@@ -68,8 +68,8 @@ class Loop(Run):
     def _new_watch(self) -> Watch:
         runs = list(self.outwards())
         watch = Watch(list({id(run.engine): run.engine for run in runs}.values()))
-        for reference in (reference for run in runs for reference in run.models.optimizers):
-            if (optimizer := reference()) is not None:
+        for run in runs:
+            for optimizer in run.models.optimizers:
                 watch.add_optimizer(optimizer)
         return watch
 

@@ -33,4 +33,4 @@ def _metrics(state: dict[str, object]) -> Iterator[tuple[str, object]]:
 
 
 def _outputs(state: dict[str, object]) -> Iterator[tuple[str, object]]:
-    return ((f"output.{path}".rstrip("."), value) for path, value in leaves(state.get("output")).found)
+    return ((f"output.{path}".rstrip("."), value) for path, value in leaves(state.get("output")))

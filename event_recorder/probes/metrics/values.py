@@ -10,17 +10,12 @@ from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.python.values import items_of
 from event_recorder.introspect.torch.tensors import base_array, is_array, is_tensor, plain, scalar, shape_of, unobserved
 from event_recorder.probes.emit import emit_values
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Probe
 from event_recorder.probes.run import Run
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
 
 _MOST_CLASSES = 1000
-
-
-def install(patches: Patches) -> None:
-    register(patches, Metrics)
 
 
 @lru_cache(maxsize=64)

@@ -12,8 +12,9 @@ from event_recorder.probes.model.places import Timeline
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import TABLES
 from event_recorder.stats import layers as stats
+from event_recorder.stats.columns import MAX, MIN, STD
 from event_recorder.stats.numbers import Numbers
-from event_recorder.stats.summary import MAX, MIN, STD, summarise
+from event_recorder.stats.summary import summarise
 
 _COLUMNS = {column.name: index for index, column in enumerate(TABLES["losses"].measured)}
 _RANGE = [MIN, MAX, STD]
@@ -48,8 +49,7 @@ def write_loss(
         if row["before_source"] == "Softmax":
             source = before  # whose line is then the one to change
     if timeline is not None:
-        place = timeline.place_of(source)
-        row["source_location"] = place.made_at or place.location
+        row["source_location"] = timeline.line_to_change(source)
     numbers = Numbers(1, len(_COLUMNS))
     _put_range(numbers, "input_min", call.input)
     _measure_input(numbers, call)
@@ -81,6 +81,7 @@ def _measure_target(numbers: Numbers, call: LossCall, model_inputs: Sequence[tor
         counted = target.long() != call.ignore_index
         _put(numbers, "target_min", *stats.counted_range(target, counted))
         _put(numbers, "ignored", (~counted).float().mean())
+    model_inputs = [one for one in model_inputs if one.device == target.device]
     _put(numbers, "same_as_input", *stats.shift_matches(model_inputs, target, counted))
     _put(numbers, "column_match", stats.column_match(model_inputs, target, rescaled=call.function in _CLASSIFYING))
 

@@ -11,18 +11,13 @@ from event_recorder.introspect.torch.devices import CPU, accelerators_of, rng_st
 from event_recorder.introspect.torch.modules import is_training, parameters_in, parts_of
 from event_recorder.introspect.torch.tensors import host_number, unobserved
 from event_recorder.probes.emit import can_measure, emit_row
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Probe
 from event_recorder.probes.run import Run
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_row
 from event_recorder.schema import Channel, Row
 from event_recorder.stats.layers import readable
 
 _RANDOM = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RNNBase)
-
-
-def install(patches: Patches) -> None:
-    register(patches, Modes)
 
 
 def _is_random(layer: nn.Module) -> bool:

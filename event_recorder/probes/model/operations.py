@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from event_recorder.introspect.torch.autograd import Node, number_of, operation, shape_of_result
-from event_recorder.introspect.torch.graphs import attention_in, loss_operations
+from event_recorder.introspect.torch.graphs import attention_in, loss_operations, operands_of
 from event_recorder.introspect.torch.tensors import unobserved
 from event_recorder.probes.emit import emit_values
 from event_recorder.probes.model.places import Timeline
@@ -26,15 +26,7 @@ def write_operations(nodes: Sequence[Node], timeline: Timeline) -> None:
             emit_values(site, [float(not attention.is_causal)])
         else:
             emit_values(site, [sees_next(attention.weights, attention.floor, attention.length)])
-    for each in loss_operations(nodes):
-        source_place = timeline.place_of(each.source)
-        operands = {
-            "shape": shape_of_result(each.node),
-            "source": operation(each.source),
-            "source_location": source_place.made_at or source_place.location,
-            "input_shape": each.input_shape,
-            "other_shape": each.other_shape,
-            "other_has_graph": each.other_has_graph,
-            "averaged": each.averaged,
-        }
-        write_row("operations", columns("loss", each.node) | operands)
+    for node, is_averaged in loss_operations(nodes):
+        source, row = operands_of(node)
+        row |= {"source": operation(source), "source_location": timeline.line_to_change(source)}
+        write_row("operations", columns("loss", node) | row | {"shape": shape_of_result(node), "averaged": is_averaged})

@@ -14,7 +14,8 @@ from event_recorder.probes.model.watches import BackwardWatch, ForwardWatch
 from event_recorder.probes.run import Run
 from event_recorder.runtime.rows import write_row
 from event_recorder.schema import Row
-from event_recorder.stats.summary import MAX, MIN, summarise
+from event_recorder.stats.columns import MAX, MIN
+from event_recorder.stats.summary import summarise
 
 #: Once a run has gone non-finite, as a rule it stays so.
 _MAX_ROWS = 8

@@ -17,15 +17,17 @@ from event_recorder.probes.emit import emit
 from event_recorder.runtime.rows import write_pending, write_row
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import TABLES, Channel, Row
+from event_recorder.stats.columns import SPARE, SPREAD
 from event_recorder.stats.layers import readable, rows_differ, zero_and_saturated
 from event_recorder.stats.numbers import Numbers, is_null
-from event_recorder.stats.summary import MIN, STATISTICS, summarise
+from event_recorder.stats.summary import measure
 
 #: A cell in a loop over time is called thousands of times.
 MAX_CALLS = 4
 MAX_LAYERS = 4096
 _MAX_INPUTS = 8
-_LAYER_COLUMNS = STATISTICS - MIN + 2
+_LAYER_COLUMNS = SPREAD + bytes([SPARE, SPARE])
+INPUT_COLUMNS = SPREAD + bytes([SPARE])
 
 
 @dataclass
@@ -81,21 +83,21 @@ class LayerRows:
         if call.row is None or output is None:
             return
         call.row |= {"shape": shape_of(output), "dtype": dtype_name(output)}
-        call.numbers = summarise([output], spare_columns=2)
+        call.numbers = measure([output], _LAYER_COLUMNS)
         if (values := readable(output)) is not None:
-            for column, share in enumerate(zero_and_saturated(values, bounds_of(call.module)), STATISTICS):
+            for column, share in enumerate(zero_and_saturated(values, bounds_of(call.module)), len(SPREAD)):
                 call.numbers.put((0, column), share)
         if call.draft is not None:
             call.draft.amend(**call.row, **_on_host(call.numbers))
 
     def write(self) -> None:
         calls, self._unwritten = self._unwritten, []
-        numbers = Numbers(len(calls), _LAYER_COLUMNS)
+        numbers = Numbers(len(calls), len(_LAYER_COLUMNS))
         for index, call in enumerate(calls):
             if call.draft is not None:
                 call.draft.withdraw()
             if call.numbers is not None:
-                numbers.put_from(index, call.numbers, (0, slice(MIN, None)))
+                numbers.put_from(index, call.numbers, 0)
         if calls:
             emit(Site("layers", *(call.row or {} for call in calls)), numbers)
 
@@ -104,7 +106,7 @@ def _on_host(numbers: Numbers) -> Row:
     """A layer's measured columns, unless they have yet to come from a device."""
     if numbers.waiting:
         return {}
-    values = numbers.result()[0, MIN:]
+    values = numbers.result()[0]
     cells = zip(TABLES["layers"].measured, values.tolist(), is_null(values).tolist(), strict=True)
     return {column.name: int(value) if column.kind == "int" else value for column, value, null in cells if not null}
 
@@ -112,14 +114,13 @@ def _on_host(numbers: Numbers) -> Row:
 @unobserved
 def write_model_inputs(call: ModuleCall, inputs: list[tuple[str, torch.Tensor]]) -> None:
     inputs = inputs[:_MAX_INPUTS]
-    numbers = summarise([tensor for _, tensor in inputs], spare_columns=1)
+    numbers = measure([tensor for _, tensor in inputs], INPUT_COLUMNS)
     rows = []
     for index, (path, tensor) in enumerate(inputs):
         described = {"path": path, "shape": shape_of(tensor), "dtype": dtype_name(tensor)}
         rows.append(call.name._asdict() | described | {"location": call.location, "has_graph": tensor.requires_grad})
         if (values := readable(tensor)) is not None:
             numbers.put((index, -1), rows_differ(values))
-    numbers.then.append(lambda values: values[:, MIN:])
     emit(Site("layer_inputs", *rows, channel=Channel.OUTPUT), numbers)
 
 

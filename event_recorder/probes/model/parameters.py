@@ -15,8 +15,9 @@ from event_recorder.introspect.torch.modules import Slot
 from event_recorder.introspect.torch.optimizers import groups_of, parameters_of
 from event_recorder.introspect.torch.tensors import gradient_of, is_sharded, local_part, shape_of, unobserved
 from event_recorder.probes.construction import made_at
-from event_recorder.probes.emit import emit
+from event_recorder.probes.emit import emit, emit_values
 from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.model.outputs import INPUT_COLUMNS
 from event_recorder.probes.optim import scheduler
 from event_recorder.probes.optim.optimizers import all_optimizers, known_optimizer, names_of, slot_labels, slots_for
 from event_recorder.probes.run import Run
@@ -24,9 +25,7 @@ from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.schedule import is_milestone
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel, Row
-from event_recorder.stats.columns import MIN
-from event_recorder.stats.numbers import Numbers
-from event_recorder.stats.summary import fingerprint, summarise
+from event_recorder.stats.summary import fingerprint, measure
 
 _FIRST_CALLS = 4
 _MOST_FIRST_LAYERS = 8
@@ -46,7 +45,7 @@ def _find_unknown(run: Run, graph: AutogradGraph) -> None:
     if not _some_may_be_unknown:
         return
     variables = [value for frame in user_frames() for _, value in variables_of(frame)]
-    _introduce([*variables, *(reference() for reference in run.models.optimizers)])
+    _introduce([*variables, *run.models.optimizers])
     optimizers = all_optimizers()
     held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
     lacks_optimizer = not held.issuperset(graph.leaves)
@@ -132,16 +131,14 @@ class Parameters(Probe):
         entries += [(slot_labels(s), s.tensor) for s in others if id(s.tensor) not in held and s.tensor.requires_grad]
         reached = {id(tensor) for _, tensor in entries if graph is not None and _is_reached(tensor, graph)}
 
-        numbers = Numbers(len(entries), 1)
-        for index, (row, tensor) in enumerate(entries):
+        for row, tensor in entries:
             row["requires_grad"] = tensor.requires_grad
             if (slot := slots.get(id(tensor))) is not None:
                 row |= {"registered": slot.registered, "training": slot.training}
             if graph is not None:
                 row |= {"in_graph": id(tensor) in reached, "rectified": id(tensor) in graph.rectified}
-            numbers.put((index, 0), fingerprint(tensor))
         if entries:
-            emit(Site("parameters", *(row for row, _ in entries)), numbers)
+            emit_values(Site("parameters", *(row for row, _ in entries)), [fingerprint(one) for _, one in entries])
         for optimizer in optimizers:
             _choose_watched(optimizer, reached)
             scheduler.note_schedulers(optimizer)
@@ -200,6 +197,5 @@ def _write_first_layers(graph: AutogradGraph, slots: dict[int, Slot]) -> None:
         slot = slots[id(layer.weight)]
         name = {"model": slot.model, "parameter": slot.name}
         rows.append({**name, "shape": shape_of(layer.input), "normalised_next": layer.normalised_next})
-    numbers = summarise([layer.input for layer in layers], spare_columns=1)
-    numbers.then.append(lambda values: values[:, MIN:])
+    numbers = measure([layer.input for layer in layers], INPUT_COLUMNS)
     emit(Site("layer_inputs", *rows, channel=Channel.OPTIM), numbers)

@@ -44,6 +44,10 @@ class Timeline:
         index = -1 if node is None or is_leaf(node) else bisect_right(self._numbers, number_of(node)) - 1
         return NOWHERE if index < 0 else self._places[index]
 
+    def line_to_change(self, node: Node) -> str | None:
+        place = self.place_of(node)
+        return place.made_at or place.location
+
     def places_without(self, used: set[int]) -> Iterator[Place]:
         """Where operations were made, none of which has one of these numbers. The last comes first."""
         ends = [*self._numbers[1:], next_number()]

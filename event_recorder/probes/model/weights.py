@@ -11,25 +11,20 @@ from event_recorder.introspect.torch.models import Models, models_of_handlers
 from event_recorder.introspect.torch.optimizers import parameters_of
 from event_recorder.introspect.torch.tensors import dtype_name, on_host, unobserved
 from event_recorder.probes.emit import can_measure, emit
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Probe
 from event_recorder.probes.optim.optimizers import known_optimizer, names_of
 from event_recorder.probes.run import Run
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.schedule import is_milestone
 from event_recorder.runtime.stream import Site
-from event_recorder.schema import TABLES, Channel, Row
-from event_recorder.stats.columns import FINGERPRINT, MEAN, STD, Floats
+from event_recorder.schema import Channel, Row
+from event_recorder.stats.columns import FINGERPRINT, MEAN, SPARE, STD, Floats
 from event_recorder.stats.numbers import Numbers
-from event_recorder.stats.summary import summarise
+from event_recorder.stats.summary import measure
 from event_recorder.stats.weights import sample_of
 
 _MOST_OPTIMIZERS = 8
 _MOST_PARAMETERS = 8
-_COLUMNS = len(TABLES["weights"].measured)
-
-
-def install(patches: Patches) -> None:
-    register(patches, Weights)
+_COLUMNS = bytes([MEAN, STD, FINGERPRINT, SPARE, SPARE, SPARE])
 
 
 class Weights(Probe):
@@ -84,10 +79,7 @@ class Weights(Probe):
         rows = tuple(row | {"moment": moment, "requires_grad": tensor.requires_grad} for row, tensor in parameters)
         if self._site is None or self._site.rows != rows:
             self._site = Site("weights", *rows)
-        summary = summarise([tensor for _, tensor in parameters], fingerprints=True)
-        numbers = Numbers(len(rows), _COLUMNS)
-        numbers.put_from((slice(None), slice(3)), summary, (slice(None), [MEAN, STD, FINGERPRINT]))
-        emit(self._site, numbers)
+        emit(self._site, measure([tensor for _, tensor in parameters], _COLUMNS))
 
     def _parameters(self) -> list[tuple[Row, torch.Tensor]]:
         """Those of the step's models, those that only an optimizer holds, and those of the other models."""
@@ -121,7 +113,7 @@ def _write_step(optimizer: Optimizer, before: dict[int, torch.Tensor]) -> None:
     parameters = parameters_of(optimizer)
     names = names_of(optimizer, parameters)
     step = {"moment": "step", "location": user_location(), **known_optimizer(optimizer).labels}
-    numbers = Numbers(len(before), _COLUMNS)
+    numbers = Numbers(len(before), len(_COLUMNS))
     rows = []
     for index, (position, old) in enumerate(before.items()):
         name = {column: names[position][column] for column in ("model", "parameter")}

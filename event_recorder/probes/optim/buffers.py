@@ -9,11 +9,10 @@ from torch.optim import Optimizer
 from event_recorder.introspect.torch.optimizers import GradientMark, gradient_mark, groups_of, parameters_of
 from event_recorder.introspect.torch.tensors import gradient_of, unobserved
 from event_recorder.probes.emit import emit_values
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Probe
 from event_recorder.probes.optim.optimizer import is_in_step
 from event_recorder.probes.optim.optimizers import known_optimizer, names_of
 from event_recorder.probes.run import Run
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.schedule import FIRST_STEPS
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
@@ -21,10 +20,6 @@ from event_recorder.stats.summary import is_not_zero
 
 _LOOKED_AT = 65536  # values of a watched gradient
 _MOST_OPTIMIZERS = 64
-
-
-def install(patches: Patches) -> None:
-    register(patches, Buffers)
 
 
 class _Look(NamedTuple):

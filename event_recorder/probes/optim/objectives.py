@@ -9,16 +9,11 @@ from event_recorder.introspect.python.frames import user_location
 from event_recorder.introspect.torch.tensors import scalar
 from event_recorder.probes.emit import emit_values, when_on_host
 from event_recorder.probes.engine.incidents import Incidents
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Probe
 from event_recorder.probes.optim.optimizer import current_scale
 from event_recorder.probes.run import Run
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Channel
-
-
-def install(patches: Patches) -> None:
-    register(patches, Objectives)
 
 
 class Objectives(Probe):

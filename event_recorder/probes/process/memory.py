@@ -7,19 +7,14 @@ import torch
 
 from event_recorder.interrupts import tolerating
 from event_recorder.introspect.torch.devices import memory_of
-from event_recorder.probes.hooks import Probe, register
+from event_recorder.probes.hooks import Probe
 from event_recorder.probes.run import Run
-from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_row
 from event_recorder.runtime.schedule import is_milestone, is_watched
 from event_recorder.schema import Channel, Row
 
 if sys.platform != "win32":
     import resource
-
-
-def install(patches: Patches) -> None:
-    register(patches, Memory)
 
 
 class Memory(Probe):
