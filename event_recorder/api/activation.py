@@ -39,9 +39,9 @@ def start_from_environment() -> None:
 
 def _add_aids(session: Session, patches: Patches) -> None:
     from event_recorder.live.aids import observers_for
-    from event_recorder.probes import hooks
 
-    hooks.observe(session, observers_for(session, patches))
+    session.observers = observers_for(session, patches)
+    session.finalizers += [observer.close for observer in session.observers]
 
 
 def _install(patches: Patches) -> None:

@@ -38,7 +38,8 @@ class EngineHistory:
     step_accesses: Once = field(default_factory=lambda: Once("accesses"))
     #: Of the incidents that were recorded, by kind.
     incident_sizes: dict[str, list[float]] = field(default_factory=dict)
-    blind_spots: dict[tuple[str, str], Once] = field(default_factory=dict)
+    blind_spots: Once = field(default_factory=lambda: Once("blind_spots"))
+    metric_objects: Once = field(default_factory=lambda: Once("metric_objects"))
     #: Witnesses of the outputs' graphs that are still alive, by path.
     graphs: dict[str, weakref.WeakSet[object]] = field(default_factory=dict)
 
@@ -70,13 +71,13 @@ def names_of_run(engine: Engine) -> Row:
     """The columns that tell a run from those of a namesake, or of the same engine on other data."""
     history = history_of(engine)
     if history.runs == 1:
-        history.alias = key_of(engine, user_frames()) or _logger_name(engine)
+        history.alias = key_of(engine) or _logger_name(engine)
     data = engine.state.dataloader
     data_id = None if data is None else data_number(data)
     name = history.data_names.get(data_id)
     is_new = data_id is None or data_id not in history.data_names
     if data is not None and is_new and history.runs <= _MOST_DATA_NAMES:
-        name = holder_name(data, user_frames())
+        name = holder_name(data)
     if data_id is not None and len(history.data_names) < _MOST_DATA_NAMES:
         history.data_names[data_id] = name
     return {"alias": history.alias, "data": name, "data_id": data_id}

@@ -3,19 +3,16 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import fields
-from functools import partial
 from types import ModuleType
 from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
-from event_recorder.identity import ByIdentity
 from event_recorder.probes.moments import Moments
 from event_recorder.probes.run import Run
 from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Patches
-from event_recorder.runtime.session import Session
 from event_recorder.schema import Channel, single_channels
 
 P = TypeVar("P", bound="Probe")
@@ -123,7 +120,6 @@ class Observer:
 
 
 _probes: list[type[Probe]] = []
-_observers: ByIdentity[Sequence[Observer]] = ByIdentity()
 #: These close what another moment opened, so the probe that came last goes first.
 _CLOSING = ("after_", "step_failed", "epoch_ended", "run_completed", "run_ended")
 
@@ -136,21 +132,6 @@ def register(patches: Patches, probe: type[Probe], *, first: bool = False) -> No
 def probes_in(module: ModuleType) -> list[type[Probe]]:
     defined = [kind for kind in vars(module).values() if type(kind) is type and kind.__module__ == module.__name__]
     return [kind for kind in defined if issubclass(kind, Probe) and hasattr(kind, "channel")]
-
-
-def observe(session: Session, observers: Sequence[Observer]) -> None:
-    _observers.put(session, observers)
-    session.finalizers += [observer.close for observer in observers]
-    session.finalizers.append(partial(_forget_observers, session))
-
-
-def _forget_observers(session: Session) -> None:
-    """They refer to the session, and would keep its entry alive."""
-    _observers.put(session, ())
-
-
-def observers_of(run: Run) -> list[Observer]:
-    return [observer for sink in run.sinks for observer in _observers.get(sink) or ()]
 
 
 @contained

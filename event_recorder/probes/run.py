@@ -14,7 +14,6 @@ from event_recorder.probes.engine.state_changes import Watch
 from event_recorder.probes.engines import history_of, name_of
 from event_recorder.probes.moments import Moments
 from event_recorder.runtime.lanes import Scope, local
-from event_recorder.runtime.rows import Once
 from event_recorder.runtime.stream import Site
 from event_recorder.schema import Row
 from event_recorder.selection import Ranges
@@ -87,10 +86,7 @@ class Run(Scope):
 
     def note_blind_spot(self, what: str, reason: str) -> None:
         """Say, once for each engine, that something could not be looked at, or not whole."""
-        known = self.history.blind_spots
-        if (what, reason) not in known:
-            known[what, reason] = Once("blind_spots")
-        known[what, reason].write({"what": what, "reason": reason})
+        self.history.blind_spots.write({"what": what, "reason": reason}, key=(what, reason))
 
 
 def current_run() -> Run | None:

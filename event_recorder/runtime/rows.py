@@ -1,11 +1,12 @@
 """Writing rows. One that no recording wants, as its channel is off or its iteration is not sampled, is not written."""
 
+from collections.abc import Hashable
 from time import perf_counter
 from typing import NamedTuple
 
 from event_recorder.identity import ByIdentity
 from event_recorder.runtime.lanes import local
-from event_recorder.runtime.stream import Site, stream
+from event_recorder.runtime.stream import Sink, Site, stream
 from event_recorder.schema import TABLES, Row
 from event_recorder.storage.journal.records import FILL, PENDING, POINT, ROW, ROWS, with_json, with_payload
 
@@ -52,19 +53,17 @@ def write_pending(site: Site) -> Pending:
 
 
 class Once:
-    """Rows that each recording gets once, even one that begins later than the others."""
+    """Rows that each recording gets once for each `key`, even one that begins later than the others."""
 
     def __init__(self, table: str) -> None:
         self._site = _TABLE_SITES[table]
-        self._written: ByIdentity[bool] = ByIdentity()
+        self._written: ByIdentity[set[Hashable]] = ByIdentity()
 
-    @property
-    def is_due(self) -> bool:
-        return any(sink.wants(self._site) and not self._written.get(sink) for sink in stream.sinks)
+    def due_to(self, key: Hashable = None) -> list[Sink]:
+        return [sink for sink in stream.sinks if sink.wants(self._site) and key not in (self._written.get(sink) or ())]
 
-    def write(self, *rows: Row) -> None:
-        for sink in stream.sinks:
-            if sink.wants(self._site) and not self._written.get(sink):
-                self._written.put(sink, True)
-                for row in rows:
-                    sink.append(with_json(perf_counter(), self._site.id, local.lane.place + ROW, row))
+    def write(self, *rows: Row, key: Hashable = None) -> None:
+        for sink in self.due_to(key):
+            self._written.setdefault(sink, set).add(key)
+            for row in rows:
+                sink.append(with_json(perf_counter(), self._site.id, local.lane.place + ROW, row))

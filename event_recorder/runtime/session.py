@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from event_recorder.errors import RecorderError, say, warn
 from event_recorder.interrupts import raise_if_interruption, tolerating
@@ -37,6 +37,8 @@ class Session:
         self.debugged: Mapping[int | None, Channel] = {}
         #: Prints what this records, on rank 0.
         self.printer: Sink | None = None
+        #: The debugging aids that its settings ask for. This layer knows nothing else of them.
+        self.observers: list[Any] = []
         #: Called at the end, while rows can still be written.
         self.finalizers: list[Callable[[], None]] = []
         self.path: Path | None = None

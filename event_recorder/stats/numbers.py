@@ -29,7 +29,7 @@ class Numbers:
         #: Tensors that have yet to reach the host.
         self.waiting: list[tuple[Placer, torch.Tensor]] = []
         #: Applied in order, when all of `values` is there.
-        self.then: list[Callable[[Floats], Floats]] = []
+        self.then: list[Callable[[Floats], None]] = []
 
     @property
     def values(self) -> Floats:
@@ -82,27 +82,19 @@ class Numbers:
     def merge(self, other: "Numbers", write: Callable[[Floats, Floats], None]) -> None:
         """`write(values, other.result())`, after whatever these wait for, and without a wait. `other` is used up."""
 
-        def finish(values: Floats) -> Floats:
-            write(values, other.result())
-            return values
-
         if not other.waiting and not self.waiting:
             with np.errstate(all="ignore"):
-                finish(self.values)
+                write(self.values, other.result())
             return
         self.waiting += [(partial(_place_in, other, place), tensor) for place, tensor in other.waiting]
         other.waiting = []
-        self.then.append(finish)
+        self.then.append(lambda values: write(values, other.result()))
 
     def when_complete(self, receive: Callable[[Floats], None]) -> None:
         """Call `receive(result())` now if that takes no wait, and else when the result is asked for."""
 
-        def pass_on(values: Floats) -> Floats:
-            receive(values)
-            return values
-
         if self.waiting:
-            self.then.append(pass_on)
+            self.then.append(receive)
         else:
             receive(self.result())
 
@@ -118,7 +110,7 @@ class Numbers:
                     place(_fetched(tensor), self.values)
                 self.waiting.clear()
                 while self.then:
-                    self._values = self.then.pop(0)(self.values)
+                    self.then.pop(0)(self.values)
         return self.values
 
 

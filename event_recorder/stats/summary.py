@@ -204,15 +204,13 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     return is_numeric and not tensors.on_lazy_device(tensor) and tensors.has_memory(tensor)
 
 
-def _with_repeats(row: int, repeats: int, values: Floats) -> Floats:
+def _with_repeats(row: int, repeats: int, values: Floats) -> None:
     values[row, NORM] *= math.sqrt(repeats)
     values[row, NONFINITE] *= repeats
-    return values
 
 
-def _with_implicit_zeros(row: int, stored: int, zeros: int, values: Floats) -> Floats:
+def _with_implicit_zeros(row: int, stored: int, zeros: int, values: Floats) -> None:
     parts = np.zeros((2, STATISTICS))
     if stored:
         parts[0] = values[row, :STATISTICS]
     values[row, :STATISTICS] = pooled(parts, np.array([stored, zeros], np.float64))
-    return values

@@ -12,6 +12,7 @@ from ignite.engine.engine import Engine
 from event_recorder.identity import callable_name, is_a
 from event_recorder.introspect.python.frames import location_text
 from event_recorder.introspect.python.objects import attributes, class_attribute, closure_of
+from event_recorder.schema import Row
 
 #: The function, its arguments and its keywords.
 Entry = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -88,22 +89,14 @@ def split_arguments(engine: Any, args: tuple[Any, ...]) -> tuple[tuple[Any, ...]
     return (target,), args[1:]
 
 
-class Filter(NamedTuple):
-    #: Such as `every=10`, or the name of the user's function.
-    text: str
-    #: `every`, `once`, `after`, `before` or `custom`.
-    kind: str
-    #: The number given for that kind; None for `before`, a list of counts and a function.
-    period: int | None = None
-
-
-def filter_of(function: Any) -> Filter | None:
+def filter_of(function: Any) -> Row:
+    """The columns of `registrations` that describe a handler's filter, if it has one."""
     filtered = as_filtered(unprofiled(function))
     if filtered is None:
-        return None
+        return {}
     accepts = filtered.accepts
     if type(accepts) is not types.FunctionType or not accepts.__qualname__.startswith("CallableEventWithFilter."):
-        return Filter(callable_name(accepts), "custom")
+        return {"filter": callable_name(accepts), "filter_kind": "custom"}
     terms = {name.rstrip("_"): value for name, value in closure_of(accepts).items()}
     if type(terms.get("once")) in (list, tuple) and len(terms["once"]) == 1:
         terms["once"] = terms["once"][0]
@@ -111,15 +104,17 @@ def filter_of(function: Any) -> Filter | None:
     text = ", ".join(f"{name}={terms[name]}" for name in given)
     kind = given[0] if given else "after"
     period = terms[kind] if kind != "before" and type(terms[kind]) is int else None
-    return Filter(text, kind, period)
+    return {"filter": text, "filter_kind": kind, "filter_period": period}
 
 
 def definition(function: Any) -> str | None:
     """Where a callable's code begins."""
     while is_a(function, functools.partial):
         function = function.func
-    function = function.__func__ if type(function) is types.MethodType else function
-    function = function if type(function) is types.FunctionType else class_attribute(type(function), "__call__")
+    if type(function) is types.MethodType:
+        function = function.__func__
+    if type(function) is not types.FunctionType:
+        function = class_attribute(type(function), "__call__")
     function = attributes(function).get("__wrapped__", function)
     if type(function) is not types.FunctionType:
         return None

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import islice, pairwise
 from types import CodeType, FrameType, ModuleType
@@ -109,12 +109,12 @@ def variable_name(thing: object, frames: Iterable[FrameType]) -> str | None:
     return min(found, key=lambda candidate: candidate[:3])[3] if found else None
 
 
-def holder_name(thing: object, frames: Sequence[FrameType]) -> str | None:
+def holder_name(thing: object) -> str | None:
     """The first variable, attribute or key that holds `thing`, in the outermost frame that has one.
 
     Later and inner ones are as a rule the variables of loops and helpers, which hold other things in turn.
     """
-    for frame in reversed(frames):
+    for frame in reversed(user_frames()):
         for name, value in variables_of(frame):
             if name.startswith(("_", ".")):
                 continue
@@ -126,14 +126,15 @@ def holder_name(thing: object, frames: Sequence[FrameType]) -> str | None:
     return None
 
 
-def key_of(thing: object, frames: Iterable[FrameType]) -> str | None:
+def key_of(thing: object) -> str | None:
     """The key under which one of the user's dicts holds `thing`."""
-    for frame in frames:
-        for name, value in variables_of(frame):
-            for key, item in _members(value) if is_a(value, dict) and not name.startswith("_") else ():
-                if item is thing and type(key) is str:
-                    return key
-    return None
+    dicts = (value for name, value in user_variables() if is_a(value, dict) and not name.startswith("_"))
+    keys = (key for one in dicts for key, item in _members(one) if item is thing)
+    return next((key for key in keys if type(key) is str), None)
+
+
+def user_variables() -> list[tuple[str, Any]]:
+    return [variable for frame in user_frames() for variable in variables_of(frame)]
 
 
 def _members(value: Any) -> list[tuple[object, object]]:

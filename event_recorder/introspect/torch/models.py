@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from event_recorder.identity import is_a, is_one_of
 from event_recorder.introspect.ignite.handlers import step_function, users_handler
-from event_recorder.introspect.python.frames import is_users, user_frames, variables_of
+from event_recorder.introspect.python.frames import is_users, user_variables
 from event_recorder.introspect.python.objects import attributes, closure_of, subclasses
 from event_recorder.introspect.torch.devices import accelerators_of
 from event_recorder.introspect.torch.modules import (
@@ -91,8 +91,7 @@ class Models:
 
     def search_stack(self, missing: set[int]) -> None:
         """Add the models in the user's variables that hold the parameters with these ids."""
-        variables = [value for frame in user_frames() for _, value in variables_of(frame)]
-        self._add_holders([value for value in variables if is_a(value, nn.Module)], missing)
+        self._add_holders([value for _, value in user_variables() if is_a(value, nn.Module)], missing)
 
     def search_heap(self, missing: set[int]) -> None:
         """The same, wherever they are."""

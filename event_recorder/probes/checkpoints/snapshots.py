@@ -23,11 +23,8 @@ from event_recorder.stats.weights import weights_fingerprint
 
 class Context(Probe):
     channel = Channel.EVENTS
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        #: Its start and its end are looked at too.
-        self._is_framed = False
+    #: Its start and its end are looked at too.
+    _is_framed = False
 
     def run_started(self) -> None:
         self._is_framed = self.run.outermost is None and (self.run.schedule.watches_run or not facts.is_told())

@@ -16,7 +16,6 @@ from event_recorder.probes.construction import made_at, note_made
 from event_recorder.probes.data import counts
 from event_recorder.probes.data.indices import Indices
 from event_recorder.probes.hooks import Probe, register
-from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import write_row
 from event_recorder.schema import Channel, Row
@@ -82,13 +81,10 @@ class Passes(Probe):
     """A pass begins with an epoch. It lasts for the data's length or, if that is unknown, for the epoch."""
 
     channel = Channel.DATA
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._look: _Look | None = None
-        self._length = UNKNOWN
-        self._data_address = 0
-        self._may_begin = False
+    _look: _Look | None = None
+    _length = UNKNOWN
+    _data_address = 0
+    _may_begin = False
 
     def epoch_started(self) -> None:
         self._may_begin = True

@@ -178,12 +178,9 @@ class Batches(_Values):
 
     channel = Channel.DATA
     source = "batch"
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._is_noted = True
-        self._held: _Held | None = None
-        self._step_changes_batch: bool | None = None
+    _is_noted = True
+    _held: _Held | None = None
+    _step_changes_batch: bool | None = None
 
     def before_step(self, batch: object) -> None:
         # On a device, an incident shows only when its batch is gone.

@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 from event_recorder.introspect.torch import devices
 from event_recorder.probes import emit
 from event_recorder.probes.hooks import Probe, register
-from event_recorder.probes.run import Run
 from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.rows import Pending, write_pending
 from event_recorder.runtime.schedule import is_milestone
@@ -65,12 +64,9 @@ def install(patches: Patches) -> None:
 
 class DeviceTimes(Probe):
     channel = Channel.EVENTS
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._record_event: Callable[[], Any] | None = None
-        self._step: _Step | None = None
-        self._previous: _Mark | None = None
+    _record_event: Callable[[], Any] | None = None
+    _step: _Step | None = None
+    _previous: _Mark | None = None
 
     def before_step(self, batch: object) -> None:
         if self._record_event is None:

@@ -57,7 +57,7 @@ class Loop(Run):
         self.fixed_stride = min(filter(None, (sink.every.stride for sink in self.sinks)), default=None)
         sessions = [sink for sink in self.sinks if isinstance(sink, Session)]
         self.requested = [session.settings.inspect for session in sessions if session.settings.inspect]
-        self.observers = hooks.observers_of(self)
+        self.observers = [observer for session in sessions for observer in session.observers]
         hooks.subscribe(self)
         if Channel.STATE not in self.channels:
             self.watch = None

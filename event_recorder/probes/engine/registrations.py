@@ -97,9 +97,7 @@ def _attachment_of(engine: Engine, event: object, entry: Entry, location: str | 
         if any("attach" in vars(kind) for kind in type(argument).__mro__):  # a logger passes itself to its handlers
             handler_ids.assign(handler, argument)
     labels = {"event": event_name(event), **actor.labels, "location": location or definition(handler)}
-    row = {**labels, "settings": _settings(handler), "roles": roles_of(handler)}
-    if (rule := filter_of(function)) is not None:
-        row |= {"filter": rule.text, "filter_kind": rule.kind, "filter_period": rule.period}
+    row = {**labels, "settings": _settings(handler), "roles": roles_of(handler), **filter_of(function)}
     row["duplicate_of"] = _duplicate_of(entry, engine._event_handlers.get(event, []))
     reference = weakref.ref(unprofiled(function)) if type(function).__weakrefoffset__ else lambda: None
     attachments[id(keywords)] = known = Attachment(reference, Site("handlers", labels), actor, row)
@@ -163,9 +161,9 @@ def _write_when_possible(engine: Engine, attachment: Attachment, removal: Row | 
 def introduce(engine: Engine, event: object, entry: Entry) -> Attachment:
     """Make sure that every recording knows of this handler, even if it was attached before they began."""
     attachment = _attachment_of(engine, event, entry)
-    if attachment.registration.is_due:
+    if attachment.registration.due_to():
         attachment.registration.write({"action": "attached", **attachment.row, **as_target(engine)})
-    if attachment.accesses.is_due:
+    if attachment.accesses.due_to():
         found = _accesses_of(engine, event, entry)
         written = [access.engine for access in found if access.kind == "write"]
         attachment.targets = [weakref.ref(target) for target in written if target is not None]
@@ -199,5 +197,4 @@ def survey(engine: Engine) -> Iterator[tuple[object, object, str | None, list[Ac
     yield None, step, None, infer(step, (engine,), {})
     for event, entries in engine._event_handlers.items():
         for entry in entries:
-            rule = filter_of(entry[0])
-            yield event, users_handler(entry[0]), rule and rule.text, _accesses_of(engine, event, entry)
+            yield event, users_handler(entry[0]), filter_of(entry[0]).get("filter"), _accesses_of(engine, event, entry)

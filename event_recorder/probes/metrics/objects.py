@@ -14,14 +14,11 @@ from event_recorder.introspect.python.frames import in_package, is_users, stack_
 from event_recorder.probes.construction import made_at, note_made
 from event_recorder.probes.hooks import Probe, register
 from event_recorder.runtime.patching import Patches
-from event_recorder.runtime.rows import Once
 from event_recorder.schema import Channel, event_name
 
 _metric_ids = Numbering()
 #: The function of Ignite's that made a metric of other metrics, such as `Fbeta`.
 _makers: ByIdentity[str] = ByIdentity()
-#: For each engine, by a metric's id and name.
-_introduced: ByIdentity[dict[tuple[int, str], Once]] = ByIdentity()
 
 
 def install(patches: Patches) -> None:
@@ -42,11 +39,10 @@ class AttachedMetrics(Probe):
     channel = Channel.OUTPUT
 
     def run_started(self) -> None:
-        engine = self.run.engine
-        known = _introduced.setdefault(engine, dict)
-        for event, metric, name in _attached(engine):
-            once = known.setdefault((_metric_ids(metric), name), Once("metric_objects"))
-            if not once.is_due:
+        once = self.run.history.metric_objects
+        for event, metric, name in _attached(self.run.engine):
+            key = (_metric_ids(metric), name)
+            if not once.due_to(key):
                 continue
             source = metrics.source_of(metric)
             row = {
@@ -58,7 +54,7 @@ class AttachedMetrics(Probe):
                 "source_id": None if source is None else _metric_ids(source),
                 "location": made_at.get(metric),
             }
-            once.write(row)
+            once.write(row, key=key)
 
 
 def _attached(engine: Engine) -> Iterator[tuple[object, Metric, str]]:

@@ -1,5 +1,6 @@
 """The `modes` table: whether a step's models are in train or eval mode."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,6 @@ from event_recorder.introspect.torch.modules import is_training, parameters_in, 
 from event_recorder.introspect.torch.tensors import host_number, unobserved
 from event_recorder.probes.emit import can_measure, emit_row
 from event_recorder.probes.hooks import Probe
-from event_recorder.probes.run import Run
 from event_recorder.runtime.rows import write_row
 from event_recorder.schema import Channel, Row
 from event_recorder.stats.layers import readable
@@ -52,12 +52,9 @@ class Modes(Probe):
     """Looks closely at the first step of each epoch, and at the step after a change of mode."""
 
     channel = Channel.OUTPUT
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._epoch: object = None
-        self._flags: list[bool] = []
-        self._before: list[_Before] | None = None
+    _epoch: object = None
+    _flags: Sequence[bool] = ()
+    _before: list[_Before] | None = None
 
     def before_step(self, batch: object) -> None:
         models = self.run.models

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from event_recorder.identity import is_a, is_one_of
-from event_recorder.introspect.python.frames import user_frames, variables_of
+from event_recorder.introspect.python.frames import user_variables
 from event_recorder.introspect.torch.autograd import MAX_NODES
 from event_recorder.introspect.torch.graphs import AutogradGraph
 from event_recorder.introspect.torch.models import instances
@@ -44,7 +44,7 @@ def _find_unknown(run: Run, graph: AutogradGraph) -> None:
     global _some_may_be_unknown
     if not _some_may_be_unknown:
         return
-    variables = [value for frame in user_frames() for _, value in variables_of(frame)]
+    variables = [value for _, value in user_variables()]
     _introduce([*variables, *run.models.optimizers])
     optimizers = all_optimizers()
     held = {id(parameter) for optimizer in optimizers for parameter in parameters_of(optimizer)}
@@ -71,11 +71,8 @@ class Parameters(Probe):
     """
 
     channel = Channel.OPTIM
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._calls = 0
-        self._graph: AutogradGraph | None = None
+    _calls = 0
+    _graph: AutogradGraph | None = None
 
     def before_backward(self, roots: Sequence[torch.Tensor], accumulates: bool) -> None:
         self._calls += 1

@@ -17,7 +17,7 @@ from event_recorder.probes.optim.optimizers import known_optimizer, names_of
 from event_recorder.runtime.stream import Site
 from event_recorder.stats.columns import MAX_ABS, MEAN, NONFINITE, NORM, PRESENT, SPARE, STD, Floats
 from event_recorder.stats.numbers import Numbers, is_null
-from event_recorder.stats.summary import measure, summarise
+from event_recorder.stats.summary import measure
 from event_recorder.storage.journal.records import NULL
 
 #: `requires_grad`, `has_grad` and the statistics.
@@ -98,13 +98,12 @@ def note_updates(optimizer: Optimizer, before: Weights) -> None:
     names, sites = names_of(optimizer, parameters), known_optimizer(optimizer).sites
     if "update_stats" not in sites:
         sites["update_stats"] = Site("update_stats", *names)
-    numbers = Numbers(len(parameters), 2)
-    numbers.put_from((slice(None), 0), summarise(before), (slice(None), NORM))
+    numbers = measure(before, bytes([NORM, SPARE]))
     for index, (old, parameter) in enumerate(zip(before, parameters, strict=True)):
         new = plain(parameter)
         if old is None or new is None or new.shape != old.shape:
             before[index] = None
         else:
             before[index] = (old.float() if old.element_size() < 4 else old).sub_(new)
-    numbers.put_from((slice(None), 1), summarise(before), (slice(None), NORM))
+    numbers.put_from((slice(None), 1), measure(before, bytes([NORM])), (slice(None), 0))
     emit(sites["update_stats"], numbers)

@@ -2,13 +2,13 @@
 
 import mmap
 import sys
+from collections.abc import Sequence
 
 import torch
 
 from event_recorder.interrupts import tolerating
 from event_recorder.introspect.torch.devices import memory_of
 from event_recorder.probes.hooks import Probe
-from event_recorder.probes.run import Run
 from event_recorder.runtime.rows import write_row
 from event_recorder.runtime.schedule import is_milestone, is_watched
 from event_recorder.schema import Channel, Row
@@ -19,11 +19,8 @@ if sys.platform != "win32":
 
 class Memory(Probe):
     channel = Channel.OUTPUT
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(run)
-        self._rows = 0
-        self._devices: list[torch.device] = []
+    _rows = 0
+    _devices: Sequence[torch.device] = ()
 
     def before_step(self, batch: object) -> None:
         if is_watched(self.run.schedule.steps) and self.run.outermost is None:

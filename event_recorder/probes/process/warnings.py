@@ -67,7 +67,7 @@ def _note(warning: warnings.WarningMessage) -> None:
             return
         _texts_of_line[location] += 1
         _seen[key] = Once("warnings")
-    elif not _seen[key].is_due:
+    elif not _seen[key].due_to():
         return
     row = {"category": category, "message": mask_text(text), "location": location, "user_location": user_location()}
     active.when_writing(partial(_seen[key].write, row))
