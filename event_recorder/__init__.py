@@ -50,6 +50,7 @@ _HOMES = {
     "recording": ("Recording", "load", "load_all"),
     "schema": ("Channel",),
 }
+_NEED_IGNITE = ("api.record", "api.debug", "live.tracebacks")
 
 
 def __getattr__(name: str) -> object:
@@ -59,6 +60,8 @@ def __getattr__(name: str) -> object:
         return flags[name[6:]]
     for home, names in _HOMES.items():
         if name in names:
+            if home in _NEED_IGNITE:
+                import_module("ignite")  # first, as that may call `_start`, which must not find these half imported
             return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

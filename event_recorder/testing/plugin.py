@@ -28,7 +28,7 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture
 def recording(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Recording]:
     """A live recording of this test alone. It is kept if the test fails, and a fault of the recorder's own raises."""
-    from event_recorder.api.record import record
+    from event_recorder import record
     from event_recorder.runtime import faults
 
     marker = request.node.get_closest_marker("recording")

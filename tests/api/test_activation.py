@@ -51,6 +51,12 @@ def test_importing_loads_nothing_heavy_and_writes_nothing(script, tmp_path, on):
     assert not (tmp_path / "ignite_debug").exists()
 
 
+@pytest.mark.parametrize("call", ["get_recorder()", "install()", "set_stacktrace(True)"])
+def test_the_package_may_be_used_before_ignite_is_imported(script, tmp_path, call):
+    script(f"import event_recorder as er\ner.{call}\n{TRAINING}trainer.run(loader)", cold=True)
+    assert not er.load(tmp_path / "ignite_debug").steps.empty
+
+
 def test_a_script_that_runs_no_engine_writes_nothing(script, tmp_path):
     done = script(
         TRAINING + "trainer.add_event_handler(Events.STARTED, lambda: None)\nprint('pyarrow' in sys.modules)",
