@@ -6,8 +6,6 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from event_recorder.introspect.python.lengths import length_of
-from event_recorder.introspect.python.values import as_json
 from event_recorder.introspect.torch.compiler import is_compiling
 from event_recorder.masking import mask_text
 from event_recorder.runtime.active import active
@@ -60,6 +58,8 @@ class EventRecorder:
         comment: str = "",
     ) -> None:
         """Add a row to the `events` table. The ranks default to this process's."""
+        from event_recorder.introspect.python.values import as_json  # it loads torch
+
         ranks = {"global_rank": global_rank, "local_rank": local_rank}
         row = {
             "event": event_name(evt_type),
@@ -74,6 +74,8 @@ class EventRecorder:
     @contained
     def track_load_dataloader_call(self, name: str, dataloaders: Iterable[object]) -> None:
         """Add a `load` row to the `dataloader_calls` table, for a list of loaders or a single one."""
+        from event_recorder.introspect.python.lengths import length_of
+
         if isinstance(dataloaders, dict):
             dataloaders = list(dataloaders.values())
         elif not isinstance(dataloaders, list | tuple):

@@ -1,7 +1,6 @@
 """Beginning a recording: its probes, and the debugging aids that its settings ask for."""
 
-import sys
-from functools import partial
+import ignite
 
 from event_recorder import probes
 from event_recorder.errors import warn, write_line
@@ -10,6 +9,7 @@ from event_recorder.live import tracebacks
 from event_recorder.live.printer import Printer
 from event_recorder.runtime import faults
 from event_recorder.runtime.active import active
+from event_recorder.runtime.faults import contained
 from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.session import Session
 from event_recorder.settings import environment
@@ -18,8 +18,16 @@ from event_recorder.trace import Renderer
 
 def begin(session: Session) -> None:
     active.begin(session)
+    _add_aids(session)
+
+
+@contained
+def _add_aids(session: Session) -> None:
+    from event_recorder.live.aids import observers_for  # as the probes, they may not import with this Ignite
+
     assert active.patches is not None
-    active.patches.when_imported("ignite", partial(_add_aids, session, active.patches))
+    session.observers = observers_for(session, active.patches)
+    session.finalizers += [observer.close for observer in session.observers]
 
 
 def start_from_environment() -> None:
@@ -37,13 +45,6 @@ def start_from_environment() -> None:
     begin(session)
 
 
-def _add_aids(session: Session, patches: Patches) -> None:
-    from event_recorder.live.aids import observers_for
-
-    session.observers = observers_for(session, patches)
-    session.finalizers += [observer.close for observer in session.observers]
-
-
 def _install(patches: Patches) -> None:
     try:
         probes.install(patches)
@@ -52,11 +53,10 @@ def _install(patches: Patches) -> None:
         raise_if_interruption(error)
         if faults.strict:
             raise
-        version = getattr(sys.modules.get("ignite"), "__version__", "")
-        warn(f"cannot record with this version of Ignite {version} or torch: {error!r}")
+        warn(f"cannot record with this version of Ignite {ignite.__version__} or torch: {error!r}")
         return
     tracebacks.set_recording(not environment().stacktrace)
     patches.on_undo(tracebacks.set_recording, False)
 
 
-active.install_probes = lambda patches: patches.when_imported("ignite", partial(_install, patches))
+active.install_probes = contained(_install)

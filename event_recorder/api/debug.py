@@ -3,25 +3,22 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+
+from ignite.engine import Engine
 
 from event_recorder.api import activation
 from event_recorder.identity import engine_ids
 from event_recorder.live.printer import Printer, log_line
 from event_recorder.runtime.active import Debugged, active
-from event_recorder.runtime.import_watch import ImportWatch
 from event_recorder.runtime.session import Session
 from event_recorder.runtime.stream import stream
 from event_recorder.schema import Channel
 from event_recorder.settings import Settings, environment, parse_level
 from event_recorder.trace import Renderer
 
-if TYPE_CHECKING:
-    from ignite.engine import Engine
-
 
 def debug(
-    engine: "Engine", level: Channel | int | str | None = Channel.ALL & ~Channel.UPDATES, *, fold: bool = False
+    engine: Engine, level: Channel | int | str | None = Channel.ALL & ~Channel.UPDATES, *, fold: bool = False
 ) -> None:
     """Record the channels in `level` for this engine, and print them through its logger. `level=0` stops it.
 
@@ -57,19 +54,13 @@ def _stop(engine_id: int) -> None:
             active.end(session)
 
 
-def _log(reference: Callable[[], "Engine | None"], line: str) -> None:
+def _log(reference: Callable[[], Engine | None], line: str) -> None:
     if (engine := reference()) is not None:
         log_line(engine.logger, line)
 
 
 def install() -> None:
     """Give `Engine` its `debug` method and the `DEBUG_*` flags. Nothing is recorded until `debug` is called."""
-    ImportWatch("ignite", _extend_engine)
-
-
-def _extend_engine() -> None:
-    from ignite.engine.engine import Engine
-
     Engine.debug = debug  # type: ignore[attr-defined]
     for name, flag in {**Channel.__members__, "NONE": Channel(0)}.items():
         setattr(Engine, f"DEBUG_{name}", flag)

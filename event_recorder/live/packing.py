@@ -12,7 +12,7 @@ import torch
 from event_recorder.identity import is_a, is_one_of
 from event_recorder.introspect.python.objects import ABSENT, attributes, field
 from event_recorder.introspect.python.values import children
-from event_recorder.introspect.torch.tensors import base_array, is_numpy, is_tensor, plain, unobserved
+from event_recorder.introspect.torch.tensors import is_tensor, plain, unobserved
 
 _MAX_DEPTH = 16
 _ATOMS = (bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
@@ -56,8 +56,8 @@ def _pack(value: Any, types: Types, ancestors: tuple[int, ...]) -> Packed:
 def _content_of(value: Any, inner: Any) -> tuple[str, Any]:
     if is_tensor(value):
         return "tensor", (copy_of(value), value.device, value.requires_grad)
-    if is_numpy(value) or is_numpy(value, "generic"):
-        array = base_array(value)
+    if is_one_of(value, np.ndarray, np.generic):
+        array = np.asarray(value)
         if array.dtype.kind in "biufc" and hasattr(torch, array.dtype.name):
             return "array", torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="K", copy=True))
         widest = {"f": float, "c": complex}.get(array.dtype.kind, array.dtype)  # Python has no long double either

@@ -12,6 +12,9 @@ from itertools import groupby
 from types import FrameType, TracebackType
 from typing import Any, cast
 
+from ignite.engine import Engine
+
+from event_recorder.identity import is_a
 from event_recorder.introspect.python.frames import is_machinery, is_ours, is_users
 from event_recorder.probes.engines import name_of
 from event_recorder.runtime.patching import Patches
@@ -142,12 +145,13 @@ def _stand_in(frames: list[FrameType], users: list[FrameType]) -> TracebackType:
 
 
 def _whereabouts(frames: list[FrameType], users: list[FrameType]) -> str:
-    kind = getattr(sys.modules.get("ignite.engine.engine"), "Engine", ())
     engine, event = None, None
     for frame in frames:
         first = frame.f_locals.get("self", frame.f_locals.get("engine"))
-        if issubclass(type(first), kind):
-            engine, event = first, event if first is engine else None
+        if is_a(first, Engine):
+            if first is not engine:
+                event = None
+            engine = first
             if frame.f_code.co_name in ("_fire_event", "fire_event"):  # Ignite's, and its replacement
                 event = event_name(frame.f_locals["event_name"])
     if engine is None:

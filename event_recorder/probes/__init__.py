@@ -43,7 +43,7 @@ _MODULES = (
 
 
 def install(patches: Patches) -> None:
-    from event_recorder.probes.hooks import probes_in, register  # it needs Ignite, which is loaded by now
+    from event_recorder.probes.hooks import probes_in, register  # here, as it may not import with this Ignite
 
     patches.when_imported("torch._dynamo", partial(never_compile, is_compiling.__code__))
     emit.has_used_device = False

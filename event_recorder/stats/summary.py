@@ -11,7 +11,6 @@ import torch
 from event_recorder.introspect.torch import tensors
 from event_recorder.introspect.torch.tensors import (
     Array,
-    base_array,
     host_number,
     is_array,
     is_tensor,
@@ -189,7 +188,7 @@ def is_not_zero(tensor: torch.Tensor, most_values: int) -> bool | torch.Tensor:
 def _dense(array: Array) -> "Array | None":
     """A view of its numbers that is safe to read, or None."""
     if not is_tensor(array):
-        base = base_array(array)
+        base = np.asarray(array)
         return base if base.dtype.kind in "biufc" else None
     return array if _is_ordinary(array) else tensors.plain(array)
 

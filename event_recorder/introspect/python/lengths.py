@@ -12,6 +12,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils import data as torch_data
+
 from event_recorder.identity import ByIdentity, is_one_of
 from event_recorder.interrupts import tolerating
 from event_recorder.introspect.python.objects import ABSENT, class_attribute, field
@@ -64,7 +66,6 @@ def _length(data: Any, depth: int) -> int:
 
 
 def _worked_out(data: object, method: object, depth: int) -> int:
-    from torch.utils import data as torch_data
 
     if method is torch_data.DataLoader.__len__:
         if is_one_of(dataset := field(data, "dataset"), torch_data.IterableDataset):

@@ -12,15 +12,15 @@ from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from event_recorder.identity import is_a, is_one_of
 from event_recorder.interrupts import raise_if_interruption
 from event_recorder.introspect.python.objects import ABSENT, attributes, class_attribute, field
 from event_recorder.introspect.torch.tensors import (
-    base_array,
     dtype_name,
     host_number,
     is_array,
-    is_numpy,
     is_tensor,
     shape_of,
     unobserved,
@@ -122,7 +122,7 @@ def _is_text_list(value: object) -> bool:
 def _is_one_number(value: object) -> bool:
     if is_array(value):
         return math.prod(shape_of(value)) == 1 and (is_tensor(value) or host_number(value) is not None)
-    return is_one_of(value, int, float) or is_numpy(value, "number") or is_numpy(value, "bool_")
+    return is_one_of(value, int, float, np.number, np.bool_)
 
 
 def _is_fraction(number: object) -> bool:
@@ -139,7 +139,7 @@ def _fields_of(records: Sequence[Any]) -> list[tuple[str, Field]] | None:
     """None unless they are containers of one class with the same keys."""
     first = records[0]
     kind: Any = type(first)
-    if is_array(first) or issubclass(kind, (int, float, str)) or is_numpy(first, "generic") or is_number_list(first):
+    if is_array(first) or issubclass(kind, (int, float, str, np.generic)) or is_number_list(first):
         return None
     inner = children(first, MAX_LEAVES + 1)
     if not inner or not all(map(is_, map(type, records), repeat(kind))):
@@ -243,7 +243,7 @@ def _summary(value: Any, is_data: bool, depth: int) -> str:
         return repr(value)
     if (length := text_length(value)) is not None:
         return f"{kind.__name__}[{length}]" if is_data else _quoted(value)
-    if is_array(value) or is_numpy(value, "number") or is_numpy(value, "bool_"):
+    if is_array(value) or is_one_of(value, np.number, np.bool_):
         shape = shape_of(value)
         number = None if shape else host_number(value)
         text = f"{dtype_name(value)}{list(shape)}" if number is None else f"{number:.9g}"
@@ -308,6 +308,6 @@ def _masked(value: object, key: str = "") -> object:
 
 
 def _numpy_item(value: object) -> object:
-    if is_numpy(value, "number") or is_numpy(value, "bool_"):
-        return base_array(value).item()
+    if is_one_of(value, np.number, np.bool_):
+        return np.asarray(value).item()
     raise TypeError

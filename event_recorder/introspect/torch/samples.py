@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from event_recorder.interrupts import tolerating
 from event_recorder.introspect.python.values import children, is_number_list, items_of
 from event_recorder.introspect.torch.tensors import (
-    base_array,
     dtype_name,
     host_number,
     is_array,
@@ -118,7 +117,7 @@ def _collect(value: object, path: str, columns: dict[str, Any], depth: int) -> b
 
 def _readable(array: Any) -> Any:
     if not is_tensor(array):
-        values = base_array(array)
+        values = np.asarray(array)
         return values if values.ndim and values.size and values.dtype.kind in "biuf" else None
     tensor = plain(array) if array.layout is torch.strided else None
     if tensor is None or not tensor.ndim or not tensor.numel() or tensor.is_complex():

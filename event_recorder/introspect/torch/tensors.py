@@ -1,16 +1,15 @@
-"""Getting at the values of tensors and arrays of every kind. Importing this loads neither torch nor NumPy."""
+"""Getting at the values of tensors and arrays of every kind."""
 
 import functools
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeGuard, TypeVar
+from typing import Any, ParamSpec, TypeAlias, TypeGuard, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from event_recorder.interrupts import raise_if_interruption, tolerating
 from event_recorder.introspect.python.objects import attributes, field
-
-if TYPE_CHECKING:
-    import numpy as np
-    from torch import Tensor
 
 Array: TypeAlias = "Tensor | np.ndarray[Any, Any]"
 P = ParamSpec("P")
@@ -31,37 +30,20 @@ NUMERIC_DTYPES = frozenset(
 _NEGATABLE = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int8", "int16", "int32", "int64")
 
 
-def on_host(tensor: "Tensor") -> bool:
+def on_host(tensor: Tensor) -> bool:
     return "cpu" in HOST_DEVICES and tensor.is_cpu
 
 
-def on_lazy_device(tensor: "Tensor") -> bool:
+def on_lazy_device(tensor: Tensor) -> bool:
     return not tensor.is_cpu and tensor.device.type in LAZY_DEVICES
 
 
-def is_tensor(value: object) -> "TypeGuard[Tensor]":
-    torch = sys.modules.get("torch")
-    return torch is not None and issubclass(type(value), torch.Tensor)
-
-
-def is_numpy(value: object, kind: str = "ndarray") -> bool:
-    numpy = sys.modules.get("numpy")
-    return numpy is not None and issubclass(type(value), getattr(numpy, kind))
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    return issubclass(type(value), Tensor)
 
 
 def is_array(value: object) -> TypeGuard[Array]:
-    return issubclass(type(value), _array_classes) or (not _array_classes and _is_array_so_far(value))
-
-
-#: Asked about for every leaf of every batch. Empty until torch and NumPy have both been loaded.
-_array_classes: tuple[type, ...] = ()
-
-
-def _is_array_so_far(value: object) -> bool:
-    global _array_classes
-    if "torch" in sys.modules and "numpy" in sys.modules:
-        _array_classes = sys.modules["torch"].Tensor, sys.modules["numpy"].ndarray
-    return is_tensor(value) or is_numpy(value)
+    return issubclass(type(value), (Tensor, np.ndarray))
 
 
 def unobserved(function: Callable[P, T]) -> Callable[P, T]:
@@ -72,9 +54,6 @@ def unobserved(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def hidden(*args: P.args, **kwargs: P.kwargs) -> T:
-        torch = sys.modules.get("torch")
-        if torch is None:
-            return function(*args, **kwargs)
         native = torch._C
         with native.DisableTorchFunction():
             if not native._len_torch_dispatch_stack() and native._functorch.peek_interpreter_stack() is None:
@@ -85,31 +64,29 @@ def unobserved(function: Callable[P, T]) -> Callable[P, T]:
     return hidden
 
 
-def is_sharded(tensor: "Tensor") -> bool:
-    if type(tensor) is sys.modules["torch"].nn.Parameter:  # no DTensor, and asked of every parameter at each look
+def is_sharded(tensor: Tensor) -> bool:
+    if type(tensor) is torch.nn.Parameter:  # no DTensor, and asked of every parameter at each look
         return attributes(tensor).get("_fsdp_flattened") is True
     spec = field(tensor, "_spec")
     placements = spec.placements if type(spec).__name__ == "DTensorSpec" else ()
     return any(not placement.is_replicate() for placement in placements) or field(tensor, "_fsdp_flattened") is True
 
 
-def local_part(tensor: "Tensor") -> "Tensor":
+def local_part(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, whose own operations could start a collective."""
-    torch = sys.modules["torch"]
-    if type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter:
+    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
         return tensor
     local = field(tensor, "_local_tensor")
     return local if is_tensor(local) else tensor
 
 
-def plain(tensor: "Tensor") -> "Tensor | None":
+def plain(tensor: Tensor) -> Tensor | None:
     """The values that this process holds, as an ordinary dense tensor; None if there are none to read."""
-    torch = sys.modules["torch"]
     tensor = local_part(tensor)
     kind = type(tensor)
-    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
-        is_lazy = issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)
-        if is_lazy or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if kind is not Tensor and kind is not torch.nn.Parameter:
+        is_lazy = issubclass(kind, torch.nn.parameter.UninitializedTensorMixin)  # type: ignore[attr-defined]
+        if is_lazy or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             return None
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.is_mkldnn or on_lazy_device(tensor):
         return None
@@ -119,25 +96,24 @@ def plain(tensor: "Tensor") -> "Tensor | None":
         return None
     if tensor.is_neg() and name_of_dtype(tensor.dtype) not in _NEGATABLE:
         return None
-    values: Tensor = torch.Tensor.detach(tensor)
+    values: Tensor = Tensor.detach(tensor)
     if values.layout is not torch.strided:
         return (values.coalesce() if values.is_sparse else values).values()
     return values if has_memory(values) else None
 
 
-def is_wrapper(tensor: "Tensor") -> bool:
+def is_wrapper(tensor: Tensor) -> bool:
     """Whether a transform such as `vmap` or `functionalize` holds its values, or nothing does."""
-    torch = sys.modules["torch"]
     is_transformed = torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
     return bool(is_transformed or tensor._is_zerotensor())
 
 
-def gradient_of(tensor: "Tensor") -> "Tensor | None":
+def gradient_of(tensor: Tensor) -> Tensor | None:
     """Asking one that is no leaf, such as a fast weight, would give a warning."""
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
-def has_memory(tensor: "Tensor") -> bool:
+def has_memory(tensor: Tensor) -> bool:
     """Whether its storage holds all its values. FSDP and offloading shrink it, and a read then segfaults."""
     count = tensor.numel()
     if not count:
@@ -149,14 +125,8 @@ def has_memory(tensor: "Tensor") -> bool:
     return False
 
 
-def base_array(array: Any) -> "np.ndarray[Any, Any]":
-    """A NumPy array without the methods of its subclass."""
-    base: np.ndarray[Any, Any] = sys.modules["numpy"].asarray(array)
-    return base
-
-
 def dtype_name(array: Any) -> str:
-    return name_of_dtype(array.dtype if is_tensor(array) else base_array(array).dtype)
+    return name_of_dtype(array.dtype if is_tensor(array) else np.asarray(array).dtype)
 
 
 @functools.lru_cache(maxsize=64)  # NumPy takes microseconds over it
@@ -166,9 +136,8 @@ def name_of_dtype(dtype: object) -> str:
 
 def shape_of(array: Any) -> tuple[int, ...]:
     if not is_tensor(array):
-        return tuple(base_array(array).shape)
-    tensor = sys.modules["torch"].Tensor
-    sizes = (tensor.size(array, 0), -1) if array.is_nested else tensor.size(array)
+        return tuple(np.asarray(array).shape)
+    sizes = (Tensor.size(array, 0), -1) if array.is_nested else Tensor.size(array)
     return tuple(map(known_size, sizes))
 
 
@@ -186,15 +155,15 @@ def host_number(value: Any) -> float | None:
         return int.__float__(value) if int.bit_length(value) < 1023 else None
     if is_tensor(value):
         return _tensor_number(value)
-    if is_numpy(value) or is_numpy(value, "generic"):
-        array = base_array(value)
+    if issubclass(kind, (np.ndarray, np.generic)):
+        array = np.asarray(value)
         return float(array.item()) if array.size == 1 and array.dtype.kind in "biuf" else None
     return None
 
 
 @unobserved
-def _tensor_number(tensor: "Tensor") -> float | None:
-    if type(tensor) is sys.modules["torch"].Tensor and on_host(tensor) and tensor.is_floating_point():
+def _tensor_number(tensor: Tensor) -> float | None:
+    if type(tensor) is Tensor and on_host(tensor) and tensor.is_floating_point():
         try:  # a loss: the commonest case, at its cheapest
             if (
                 not tensor.dim()
@@ -209,14 +178,14 @@ def _tensor_number(tensor: "Tensor") -> float | None:
     return float(values.item()) if values is not None and on_host(values) else None
 
 
-def scalar(value: object) -> "float | Tensor | None":
+def scalar(value: object) -> float | Tensor | None:
     """As `host_number`, but one that lies on a device comes as a tensor."""
     number = host_number(value)
     return _device_scalar(value) if number is None and is_tensor(value) else number
 
 
 @unobserved
-def _device_scalar(tensor: "Tensor") -> "Tensor | None":
+def _device_scalar(tensor: Tensor) -> Tensor | None:
     values = plain(tensor) if set(shape_of(tensor)) <= {1} else None
     return None if values is None or values.numel() != 1 or values.is_complex() else values.reshape(())
 

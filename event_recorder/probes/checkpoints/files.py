@@ -7,6 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import ignite.distributed as idist
 import torch
 from ignite.handlers.checkpoint import Checkpoint, DiskSaver
 from torch.utils.data import get_worker_info
@@ -200,7 +201,6 @@ def _save_to_disk(original: Original, saver: DiskSaver, /, *args: Any, **kwargs:
 
 
 def _note_removed(result: None, saver: DiskSaver, name: object) -> None:
-    import ignite.distributed as idist
 
     # Asking Ignite for the rank starts no collective here, as `remove` has just done the same.
     if idist.get_rank() == attributes(saver).get("save_on_rank", 0):

@@ -22,7 +22,6 @@ from event_recorder.introspect.python.values import (
 )
 from event_recorder.introspect.torch.autograd import witness_of
 from event_recorder.introspect.torch.tensors import (
-    base_array,
     host_number,
     is_array,
     is_tensor,
@@ -128,7 +127,7 @@ class _Values(Probe):
         if kind is Field:
             return self._read_field(leaf.members)
         if is_array(leaf):
-            return self._read(base_array(leaf))
+            return self._read(np.asarray(leaf))
         if (items := items_of(leaf)) is not None:
             numbers = items[:_MOST_LISTED_NUMBERS] if is_number_list(items) else None
             return ((len(items),), kind.__name__, None, False), numbers

@@ -3,12 +3,13 @@
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from event_recorder.identity import is_a
 from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.python.values import items_of
-from event_recorder.introspect.torch.tensors import base_array, is_array, is_tensor, plain, scalar, shape_of, unobserved
+from event_recorder.introspect.torch.tensors import is_array, is_tensor, plain, scalar, shape_of, unobserved
 from event_recorder.probes.emit import emit_values
 from event_recorder.probes.hooks import Probe
 from event_recorder.probes.run import Run
@@ -59,7 +60,7 @@ def _numbers(name: str, value: object) -> list[tuple[str, float | torch.Tensor]]
         return [(name, number)]
     members: Any = items_of(value)
     if is_array(value) and len(shape_of(value)) == 1:
-        members = plain(value) if is_tensor(value) else base_array(value)
+        members = plain(value) if is_tensor(value) else np.asarray(value)
     if members is None or len(members) > _MOST_CLASSES:
         return []
     numbers = [(f"{name}[{index}]", scalar(member)) for index, member in enumerate(members)]
