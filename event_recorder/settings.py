@@ -83,7 +83,8 @@ class Settings:
         """The settings that a reader needs to know of, as JSON values."""
         chosen = {setting.name: getattr(self, setting.name) for setting in fields(self)}
         texts = {name: str(value) for name, value in chosen.items() if isinstance(value, Ranges | Handlers)}
-        texts |= {"save": self.save} if type(self.save) is str else {}
+        if type(self.save) is str:
+            texts["save"] = self.save
         plain = {"every": self.every.number, "max_size": self.max_size, "fake_data": self.fake_data}
         launcher = {"started_by": self.started_by} if self.started_by else {}
         return {"channels": list(channel_names(self.level)), **plain, **texts, **launcher}

@@ -33,7 +33,9 @@ def better_way(metric: Metric, maker: str | None = None) -> str | None:
     names = {kind.__name__ for kind in type(metric).__mro__ if kind.__module__.startswith("ignite.")}
     if (source := source_of(metric)) is not None:
         return better_way(source)
-    return "higher" if maker in _COMPOSED else next((way for way, kinds in _BETTER.items() if names & kinds), None)
+    if maker in _COMPOSED:
+        return "higher"
+    return next((way for way, kinds in _BETTER.items() if names & kinds), None)
 
 
 def source_of(metric: Metric) -> Metric | None:

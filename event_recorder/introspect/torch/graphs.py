@@ -38,13 +38,6 @@ _MATRIX_PRODUCTS = frozenset({"Bmm", "Mm"})
 _HIDDEN_BELOW = -1e3
 
 
-@dataclass
-class FirstLayer:
-    weight: torch.Tensor
-    input: torch.Tensor
-    normalised_next: bool
-
-
 class AutogradGraph:
     """The parameters that a loss depends on. It holds none of the graph's nodes."""
 
@@ -65,14 +58,15 @@ def _leaves(nodes: list[Node]) -> dict[int, torch.Tensor]:
     return {id(child.variable): child.variable for node in nodes for child in inputs_of(node) if is_leaf(child)}
 
 
-def _first_layers(nodes: list[Node]) -> Iterator[FirstLayer]:
+def _first_layers(nodes: list[Node]) -> Iterator[tuple[torch.Tensor, torch.Tensor, bool]]:
+    """The weight and the input of each, and whether a normalisation follows it."""
     normalised = {past_views(inputs_of(node)[0]) for node in nodes if "Norm" in operation(node)}
     for node in nodes:
         if operation(node) in _INPUTS:
             name, edge = _INPUTS[operation(node)]
             source, weight = map(past_views, inputs_of(node)[edge : edge + 2])
             if source is None and is_leaf(weight) and (given := saved(node, name)) is not None:
-                yield FirstLayer(weight.variable, given, node in normalised)
+                yield weight.variable, given, node in normalised
 
 
 def loss_operations(nodes: Sequence[Node]) -> list[tuple[Node, bool]]:

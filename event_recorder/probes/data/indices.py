@@ -81,7 +81,8 @@ class Indices(Probe):
         batches = self.run.engine._dataloader_iter
         if batches is delivery.iterator():
             # A handler that takes a batch for itself does not give it to the step.
-            self._next = delivery if self.run.doing == "fetch" else self._next
+            if self.run.doing == "fetch":
+                self._next = delivery
         elif not is_a(batches, LoaderIterator):
             began_earlier = not self._has_stepped and delivery.position > 0
             if began_earlier or self._next is not None:

@@ -186,13 +186,11 @@ def _choose_watched(optimizer: Optimizer, reached: set[int]) -> None:
 
 
 def _write_first_layers(graph: AutogradGraph, slots: dict[int, Slot]) -> None:
-    layers = [layer for layer in graph.first_layers[:_MOST_FIRST_LAYERS] if id(layer.weight) in slots]
-    if not layers:
-        return
-    rows = []
-    for layer in layers:
-        slot = slots[id(layer.weight)]
-        name = {"model": slot.model, "parameter": slot.name}
-        rows.append({**name, "shape": shape_of(layer.input), "normalised_next": layer.normalised_next})
-    numbers = measure([layer.input for layer in layers], INPUT_COLUMNS)
-    emit(Site("layer_inputs", *rows, channel=Channel.OPTIM), numbers)
+    rows, inputs = [], []
+    for weight, given, is_normalised in graph.first_layers[:_MOST_FIRST_LAYERS]:
+        if (slot := slots.get(id(weight))) is not None:
+            name = {"model": slot.model, "parameter": slot.name}
+            rows.append({**name, "shape": shape_of(given), "normalised_next": is_normalised})
+            inputs.append(given)
+    if rows:
+        emit(Site("layer_inputs", *rows, channel=Channel.OPTIM), measure(inputs, INPUT_COLUMNS))

@@ -161,5 +161,6 @@ def note_schedulers(optimizer: Optimizer) -> None:
 def _horizon(scheduler: object) -> int | None:
     own = attributes(attributes(scheduler).get("lr_scheduler", scheduler))  # Ignite's wrapper holds torch's
     value = next((own[name] for name in _HORIZONS if name in own), None)
-    value = max(value, default=None) if isinstance(value, list | dict) else value
+    if isinstance(value, list | dict):
+        value = max(value, default=None)
     return value if type(value) is int and abs(value) < 2**63 else None
