@@ -46,7 +46,7 @@ def install(patches: Patches) -> None:
     from event_recorder.probes.hooks import probes_in, register  # here, as it may not import with this Ignite
 
     patches.when_imported("torch._dynamo", partial(never_compile, is_compiling.__code__))
-    emit.has_used_device = False
+    patches.on_undo(setattr, emit, "has_used_device", False)
     for name in _MODULES:
         module = import_module(f"{__name__}.{name}")
         if hasattr(module, "install"):
