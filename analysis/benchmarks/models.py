@@ -1,9 +1,11 @@
 """Real training steps: what each way of watching gradients adds to them."""
 
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,10 @@ from torch import nn
 from workloads import Workload
 
 import event_recorder as er
+from event_recorder.api import activation
+from event_recorder.runtime.active import active
+from event_recorder.runtime.session import Session
+from event_recorder.settings import Settings
 
 
 @contextmanager
@@ -26,6 +32,15 @@ def nothing(trainer: Engine, model: nn.Module) -> Iterator[None]:
 def recorder(trainer: Engine, model: nn.Module) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder, er.record(folder, every="auto"):
         yield
+
+
+@contextmanager
+def saving_incidents(trainer: Engine, model: nn.Module) -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        session = Session(Settings(directory=Path(folder), save="incidents"), whole_launch=False)
+        activation.begin(session)  # `record` has no such option
+        yield
+        active.end(session, "finished")
 
 
 @contextmanager
@@ -119,5 +134,17 @@ def row(case: Case) -> list[str]:
     return [case.name, step, f"**{percent(ours)}**", *map(percent, peers)]
 
 
+def as_the_fixture(trainer: Engine, model: nn.Module) -> AbstractContextManager[object]:
+    return er.record()
+
+
 def main() -> None:
     print_table(["Workload", "Bare step", "This recorder", *PEERS], map(row, CASES))
+    small, resnet = CASES[0], CASES[3]
+    short = statistics.median(compare(small, 400, [recorder])[1][0] for _ in range(5))
+    print(f"\n400 of the small steps take {1 + short:.2f} times as long as bare.")
+    tests = (compare(small, 16, [as_the_fixture]) for _ in range(5))
+    added = statistics.median(16 * seconds * share for seconds, (share,) in tests)
+    print(f"The fixture adds {added:.2f} s to a test of 16 steps.")
+    _, (recording, saving) = compare(resnet, resnet.steps // 2, [recorder, saving_incidents])
+    print(f"Keeping what an incident would need adds {percent(saving - recording)} to the ResNet's recorded steps.")
