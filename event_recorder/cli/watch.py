@@ -2,9 +2,11 @@
 
 import multiprocessing
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from multiprocessing.pool import Pool
 from pathlib import Path
@@ -29,8 +31,13 @@ _STYLES = {"error": "bold red", "warning": "yellow", "incident": "yellow", "stal
 
 def watch(recording: Reader) -> None:
     console = Console(highlight=False)
-    # Ctrl-C is for this process to handle, which then ends the other.
-    with multiprocessing.get_context("spawn").Pool(1, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as checker:
+    with ExitStack() as cleanup:
+        # Under `timeout` or `kill`, too, the cursor must come back and the checking process must end.
+        usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        cleanup.callback(signal.signal, signal.SIGTERM, usual)
+        # Ctrl-C is for this process to handle, which then ends the other.
+        checker = multiprocessing.get_context("spawn").Pool(1, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+        cleanup.callback(checker.terminate)
         screens = _screens(recording, checker)
         if console.is_interactive:
             with Live(console=console, auto_refresh=False) as live:

@@ -1,6 +1,5 @@
 """A live run as `watch` shows it. The numbers are those of `show`, from the latest rows alone."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -121,7 +120,7 @@ def _trend(curve: Curve) -> tuple[str, str]:
     heights = np.interp(means, [finite.min(), finite.max()], [0, len(HEIGHTS) - 1])
     heights[~np.isfinite(means)] = -1
     bars = "".join(f"{HEIGHTS}!"[round(height)] for height in heights)
-    return bars, f"{number(means[0], 3)} -> {number(means[-1], 3)} {since}"
+    return bars, f"its mean went from {number(means[0], 3)} to {number(means[-1], 3)} {since}"
 
 
 def _resources(tables: Tables) -> Iterator[Line]:
@@ -139,6 +138,6 @@ def finding_lines(findings: Findings) -> list[Line]:
     for finding in (finding for finding in findings if finding.kind != NOT_CHECKED):
         key = f"{finding.severity}: {finding.kind}: {finding.subject}"
         place = short_location(finding.location or "no line")
-        text = f"{key} ({place}). {textwrap.shorten(finding.message, 140, placeholder=' ...')}"
-        lines.append(Line("Findings", text, news=finding.severity, key=key))
+        first_sentence = finding.message.partition(". ")[0].removesuffix(".")
+        lines.append(Line("Findings", f"{key} ({place}). {first_sentence}.", news=finding.severity, key=key))
     return lines or [Line("Findings", findings.all_clear)]

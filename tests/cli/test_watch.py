@@ -77,7 +77,7 @@ def test_on_a_terminal_it_follows_a_run_to_its_kill(script, waiting):
             os.close(screen)
     for expected in (
         r"Progress trainer, epoch 4 of 4, iteration 35 of 40",
-        r"Loss trainer: loss \S+ ▁+█ ",
+        r"Loss trainer: loss \S+ ▁+█ its mean went from \S+ to \S+ since iteration 1 ",
         r"Metric trainer: \[red\]\\x1b\[2J 7",
         r"Rate SGD 0.05 constant",
         r"Gradient trainer: norm",
@@ -117,6 +117,15 @@ def test_without_a_terminal_it_prints_progress_at_once_and_each_piece_of_news_on
     assert out.count("Stalled: rank 0: alive") == out.count("Incident: trainer, iteration 35:") == 1
     assert any(line.startswith("trainer, epoch 4 of 4, iteration 40 of 40") for line in others)
     assert others[-1] == "Outcome: completed"
+
+
+def test_when_it_is_terminated_it_cleans_up_in_silence(script, waiting):
+    recording = waiting(script, TRAINING + WAITING)
+    command = [sys.executable, "-m", "event_recorder", "watch", recording.path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as watcher:
+        watcher.stdout.readline()
+        watcher.terminate()
+        assert (watcher.communicate()[1], watcher.returncode) == (b"", 128 + signal.SIGTERM)
 
 
 def test_of_two_ranks_it_names_the_one_that_hangs(job, waiting, monkeypatch):
