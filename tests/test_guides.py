@@ -66,5 +66,7 @@ def test_a_guide_shows_real_output(guide, shell, capsys, program):
         elif language == "yaml":
             shell(re.search("run: (event-recorder run .*)", block)[1])
         elif language == "text":
+            if sys.version_info < (3, 11):  # it places a decorator's call on the line of the `def`
+                block = re.sub("> @.*", "", block)
             remaining = iter(words(printed))
             assert all(word in remaining for word in words(block)), printed

@@ -114,7 +114,11 @@ def test_record_undoes_every_patch():
     hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
 
     def everything():
-        return [dict(vars(owner)) for owner in owners], dict(hooks), sys.excepthook, list(sys.meta_path)
+        # A patch's route stays among its module's globals, as another thread may be about to read it.
+        names = [
+            {key: value for key, value in vars(owner).items() if "_event_recorder_" not in key} for owner in owners
+        ]
+        return names, dict(hooks), sys.excepthook, list(sys.meta_path)
 
     validated_training()
     before = everything()

@@ -15,7 +15,7 @@ from event_recorder.introspect.python.values import children
 from event_recorder.introspect.torch.tensors import is_tensor, plain, unobserved
 
 _MAX_DEPTH = 16
-_ATOMS = (bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device)
+_ATOMS = (bool, int, float, str, type(None), torch.Size, torch.dtype)
 
 #: What is not one of `_ATOMS` becomes a dict with its `form`, its `type`'s name, its `content` and its own `fields`.
 Packed = Any
@@ -55,7 +55,7 @@ def _pack(value: Any, types: Types, ancestors: tuple[int, ...]) -> Packed:
 
 def _content_of(value: Any, inner: Any) -> tuple[str, Any]:
     if is_tensor(value):
-        return "tensor", (copy_of(value), value.device, value.requires_grad)
+        return "tensor", (copy_of(value), str(value.device), value.requires_grad)
     if is_one_of(value, np.ndarray, np.generic):
         array = np.asarray(value)
         if array.dtype.kind in "biufc" and hasattr(torch, array.dtype.name):
@@ -72,6 +72,8 @@ def _content_of(value: Any, inner: Any) -> tuple[str, Any]:
         return "tuple", [inner(item) for item in tuple.__iter__(value)]
     if is_one_of(value, str, PurePath):
         return "text", str.__str__(value) if is_a(value, str) else PurePath.__str__(value)
+    if type(value) is torch.device:  # older torch refuses to load one
+        return "text", str(value)
     if type(value) is bytes:
         return "bytes", value.decode("latin-1")
     return ("object" if children(value) is not None else "unknown"), None
@@ -143,7 +145,7 @@ def _rebuilt(form: str, content: Any, kind: Any, types: Types) -> Any:
         case "tuple":
             return tuple.__new__(kind or tuple, [unpack(item, types) for item in content])
         case "text":
-            return kind(content) if kind and issubclass(kind, PurePath) else content
+            return kind(content) if kind and issubclass(kind, PurePath | torch.device) else content
         case "bytes":
             return content.encode("latin-1")
         case "object":

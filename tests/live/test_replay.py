@@ -99,8 +99,9 @@ class Pair(typing.NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Batch:
     parts: dict
+    device: torch.device = torch.device("cpu")
     def unpack(self):
-        return self.parts["pair"].x, self.parts["pair"].y
+        return self.parts["pair"].x.to(self.device.type), self.parts["pair"].y
 options["collate_fn"] = lambda own: Batch({"pair": Pair(*torch.utils.data.default_collate(own)), "names": ["a"]})
 one_step = step
 def step(engine, batch):

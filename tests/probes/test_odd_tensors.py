@@ -91,6 +91,7 @@ class Passing(nn.Module):
         return tensor
 
 
+@needs("torch", "2.3", "a storage tells whether it can be resized")
 @settings(max_examples=25, phases=[Phase.generate])
 @given(st.lists(RECIPES, min_size=12, max_size=12))
 def test_kernel_and_readers_take_any_tensor(recipes):

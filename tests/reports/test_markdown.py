@@ -25,9 +25,9 @@ model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, weight_decay=0.125)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 7)
 trainer = create_supervised_trainer(model, optimizer, torch.nn.MSELoss())
-@trainer.on(Events.COMPLETED)
 def upload():
     raise OSError("refused: https://me:hunter2@example.com/x")
+trainer.add_event_handler(Events.COMPLETED, upload)
 trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: scheduler.step())
 trainer.run(DataLoader(TensorDataset(x, x[:, :1] + 1), 4), 2)
 """
@@ -48,7 +48,7 @@ def test_a_crashed_run_is_handed_over_whole(script, cli, tmp_path):
     sections = {title: " ".join(block.split()) for title, block in sections_of(text).items()}
     for title, expected in (
         ("Outcome", "Outcome failed"),
-        ("Traceback", 'File "train.py", line 13, in upload'),
+        ("Traceback", 'File "train.py", line 12, in upload'),
         ("Traceback", 'File "ignite/engine/engine.py"'),
         ("Findings", "> raise OSError("),
         ("Incidents", "train.py:15 trainer.run(DataLoader("),
@@ -56,9 +56,9 @@ def test_a_crashed_run_is_handed_over_whole(script, cli, tmp_path):
         ("Incidents", "Samples that were in 2 of trainer's incidents: 132, 133, 134, 135"),
         ("Curves", "Rate SGD 8: 1e-06, 16: 1e-06"),
         ("Batches (of the detailed steps, where finite)", ".. 500 batch means"),
-        ("Handlers, in the order of calling", "<lambda> 2 calls train.py:14 COMPLETED upload 1 call train.py:11"),
+        ("Handlers, in the order of calling", "<lambda> 2 calls train.py:14 COMPLETED upload 1 call train.py:13"),
         ("The first step of the first engine", "model Linear float32[4, 1]"),
-        ("The end of the trace", "upload (train.py:11) !! OSError"),
+        ("The end of the trace", "upload (train.py:13) !! OSError"),
         ("Settings and versions", "weight_decay=0.125"),
         ("Settings and versions", "step_size=7"),
         ("Not seen", "a run raised"),

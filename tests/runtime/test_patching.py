@@ -23,6 +23,7 @@ from torch import nn
 import event_recorder as er
 from event_recorder.runtime.active import active
 from event_recorder.runtime.patching import Patches
+from tests.support import needs
 
 
 def patched():
@@ -149,6 +150,7 @@ def test_an_early_import_of_a_function_is_recorded_too(tmp_path):
     assert recording.checkpoints.file.tolist() == ["early.pt"]
 
 
+@needs("torch", "2.3", "`compile` leaves the optimizers' hooks in place")
 def test_patched_calls_inside_compiled_code_give_no_break_and_no_warning(recording):
     model, target, metric = nn.Linear(2, 2), nn.Linear(2, 2), MeanSquaredError()
     update = torch.compile(lambda inputs: metric.update((model(inputs), inputs)), backend="eager", fullgraph=True)
@@ -163,4 +165,5 @@ def test_coverage_can_report_on_a_recorded_script(script, tmp_path):
     script("from ignite.engine import Engine\nEngine(lambda *_: 0).run([1])", launcher=["-m", "coverage", "run"])
     report = pytest.importorskip("coverage").Coverage(tmp_path / ".coverage")
     report.load()
-    assert all(Path(file).exists() for file in report.get_data().measured_files())
+    missing = [file for file in report.get_data().measured_files() if not Path(file).exists()]
+    assert [file for file in missing if "_remote_module" not in file] == []  # older torch makes and removes that one

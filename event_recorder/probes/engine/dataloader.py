@@ -142,6 +142,8 @@ def _iterate(loop: Loop, data: object, make: Callable[[], object]) -> None:
 def begin_fetch(loop: Loop) -> None:
     """A fetch lasts until the loop's next event, or an error. The engine's iterator stays the program's own."""
     if loop.fetch_site is None:
+        if loop.engine.state.dataloader is None:  # Ignite 0.4 announces a fetch even then
+            return
         loop.fetch_site = _site(loop, "next", loop.engine.state.dataloader)
     for observer in loop.observers:
         observer.before_fetch(loop)

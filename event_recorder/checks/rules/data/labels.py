@@ -86,4 +86,5 @@ def _ranks_candidates(call: Row) -> bool:
     if call.function not in OVER_CLASSES:
         return False
     is_from_layer = (call.before_source or call.source) in ("Addmm", "Mm", "Convolution")
-    return not is_from_layer or (call.source_shape or [])[1:2] == [1]
+    # Older torch tells no shapes, and then the layer may be a scorer.
+    return not is_from_layer or not call.source_shape or call.source_shape[1:2] == [1]

@@ -7,6 +7,7 @@ from event_recorder.checks.rules.data import labels
 from tests.checks import models
 from tests.checks.cases import faulty, healthy, twins
 from tests.checks.supervised import blobs, fit, ordered, shuffled
+from tests.support import needs
 
 
 def by_class(x, y):
@@ -117,6 +118,7 @@ def test_the_positive_pair_always_comes_first():
     models.fit(model, loss, data)
 
 
+@needs("torch", "2.4", "autograd's nodes tell their shapes")
 @faulty(labels.labels_are_constant, says="are 0 in all 320 samples")
 def test_a_cast_in_the_data_set_flattens_the_classes():
     x, y = blobs()
