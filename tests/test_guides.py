@@ -42,7 +42,10 @@ def shell(tmp_path, monkeypatch, warm, cli):
         if arguments[0] == "event-recorder":
             status, *printed = cli(*arguments[1:])
         else:
-            (done,) = warm.run(arguments[1:], tmp_path, [environment])
+            if "baselines" in line:  # a fork has less resident memory than the run that they are compared with
+                done = subprocess.run(arguments, env=environment, capture_output=True, text=True)
+            else:
+                (done,) = warm.run(arguments[1:], tmp_path, [environment])
             status, *printed = done.returncode, done.stdout, done.stderr
         assert status == int(line.partition("# exits with")[2] or 0), printed
         return "".join(printed)

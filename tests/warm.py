@@ -46,11 +46,14 @@ def _printed(job, descriptor):
 
 def serve():
     """Returns only in a fork, with its job."""
+    import atexit
     import gc
 
     import torch._dynamo  # noqa: F401
 
     gc.freeze()
+    if "triton" in sys.modules:  # it would report the frozen objects as leaks
+        atexit.register(gc.unfreeze)
     for line in sys.stdin:
         children = []
         for job in json.loads(line):

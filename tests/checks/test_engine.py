@@ -213,9 +213,10 @@ def test_an_explanation_has_the_thresholds_and_is_the_text_of_the_docs():
 @needs("pytorch-ignite", "0.5", "another epoch_length for a second run")
 def test_of_very_many_runs_the_first_the_last_and_the_longest_are_checked():
     lab = Lab()
-    recording = recorded(
-        lambda: [lab.run(batches(30 if n == 20 else 1, n), epoch_length=30 if n == 20 else 1) for n in range(40)]
-    )
+    with er.record() as recording:
+        for number, length in enumerate([1] * 20 + [30] + [1] * 19):
+            lab.state.max_epochs = None  # or some releases of Ignite refuse another length
+            lab.run(batches(length, number), epoch_length=length)
     found, *_, note = recording.check("repeated-batches", rules=run_is_long)
     assert (found.kind, found.engine_run) == ("long-run", 21)
     assert note.message.startswith("Of 40 training runs, 36 were checked")

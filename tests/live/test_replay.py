@@ -136,7 +136,7 @@ def files_in(folder):
 def test_a_spike_is_found_replayed_and_ranked_first_and_no_checkpoint_is_touched(script, tmp_path, capfd, monkeypatch):
     from event_recorder.cli import main
 
-    source = DATA + "options['num_workers'] = 2" + RUN
+    source = DATA + "options |= {'num_workers': 2, 'multiprocessing_context': 'fork'}" + RUN
     saving = script(source, "spike", SAVE="incidents")
     recording = er.load(tmp_path / "ignite_debug")
     (finding,) = recording.check(["slow-data"]).problems
