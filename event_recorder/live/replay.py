@@ -157,6 +157,8 @@ class Replay(Observer):
             return
         named = [os.fsdecode(path) for path in paths if isinstance(path, str | bytes | os.PathLike)]
         for path in map(os.path.abspath, named):
+            if event == "open" and os.path.isdir(path):  # that makes a temporary file in it
+                continue
             is_named_so = path.endswith(_CHECKPOINT_SUFFIXES) and (event == "os.remove" or os.path.exists(path))
             if is_named_so or any(Path(kept).is_relative_to(path) for kept in self._plan.protected):
                 self._exit(Result(problem=f"the script was about to change {path}, so it was stopped"))

@@ -242,6 +242,11 @@ trainer.run()
     assert (found["reproduced"], found["samples"][0]["index"]) == (True, 77)
 
 
+def test_a_temporary_file_beside_the_checkpoints_is_no_obstacle(script, replay):
+    script(DATA + "import tempfile; tempfile.TemporaryFile(dir='.')" + RUN, "spike", SAVE="incidents")
+    assert as_json(replay("spike", "--json"))["reproduced"]
+
+
 def test_what_stands_in_the_way_gets_one_line(script, replay, tmp_path):
     def problem(source, *options):
         (tmp_path / "train.py").write_text(source)

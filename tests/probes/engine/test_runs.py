@@ -75,14 +75,16 @@ def test_an_error_is_uncaught_only_for_the_block_that_it_leaves():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_an_error_that_ends_its_thread_is_uncaught(recording):
-    thread = threading.Thread(target=fail)
-    thread.start()
-    thread.join()
+def test_an_error_that_ends_its_thread_is_uncaught():
+    with er.record() as recording:
+        thread = threading.Thread(target=fail)
+        thread.start()
+        thread.join()
     assert recording.manifests[0].uncaught == rows(recording.errors, "number") != []
 
 
 def test_an_error_that_a_notebook_shows_is_uncaught(script, tmp_path):
+    pytest.importorskip("IPython")
     source = """
         from IPython.core.interactiveshell import InteractiveShell
         shell = InteractiveShell.instance()
