@@ -26,8 +26,8 @@ def loss_or_gradient_leaps(
 ) -> Iterator[Finding]:
     """A step's loss or gradient norm leaps out of its recent range. It is a warning if an input lay outside its usual
     range by `far` times that range's width, or if the loss never came back. Otherwise it is a note, if the loss rose
-    `worth_a_note` times over, and to a share of `setback` of the run's first loss. Data without a length, as in
-    reinforcement learning, gets at most a note."""
+    `worth_a_note` times over, and to a share of `setback` of the run's first loss. Reinforcement learning gets at most
+    a note: it is known by data without a length, or by steps of which most have no backward pass."""
 
     def is_large(spike: Incident) -> bool:
         first_loss = abs(run.loss(spike.run).values[:3]).max(initial=0)
@@ -61,7 +61,7 @@ def _finding(run: Evidence, severity: Severity, spike: Incident, count: int, far
 
 def _is_harmful(run: Evidence, spike: Incident, far: float) -> bool:
     given = run.first("dataloader_calls", ["lengths"], spike.run.where, call="load")
-    if given is None or min(given.lengths or [-1]) < 0:
+    if given is None or min(given.lengths or [-1]) < 0 or spike.run.backward_calls < spike.run.steps / 2:
         return False
     return any(_far_inputs(run, spike, far)) or (any(_lasting_harm(run, spike)) and not any(_new_rate(run, spike)))
 
@@ -103,7 +103,8 @@ def _lasting_harm(run: Evidence, spike: Incident) -> Iterator[str]:
     after = curves[0].values[curves[0].iteration > spike.at.iteration]
     if len(before) and len(after) >= _STEPS:
         level, final = np.median(before), np.median(after[-_STEPS:])
-        if final > 3 * level > 0:
+        stays_up = np.quantile(after, 0.1) > 2 * level
+        if stays_up and final > 3 * level > 0:
             yield f"The loss never came back: it ends at about {number(final, 3)}."
 
 

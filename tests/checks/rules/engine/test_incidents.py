@@ -1,7 +1,8 @@
 import itertools
 
+import pytest
 import torch
-from ignite.engine import Events
+from ignite.engine import Engine, Events
 
 from event_recorder.checks.rules.engine.incidents import loss_or_gradient_leaps
 from tests.checks.cases import faulty, healthy, twins
@@ -58,6 +59,28 @@ def test_a_rate_that_starts_again_is_at_most_a_note():
 def test_a_rare_large_reward():
     episodes = with_one(lambda batch: Batch(batch.x, batch.y * 30))
     Lab(lr=0.02).run(itertools.chain(episodes), epoch_length=120)
+
+
+def severities_when_the_loss_is(values, steps_for_each=1):
+    weight = torch.nn.Parameter(torch.zeros(()))
+
+    def step(engine, _):
+        count, rest = divmod(engine.state.iteration - 1, steps_for_each)
+        if not rest:
+            (weight + values[count]).backward()
+
+    found = findings_of(Engine(step).run, range(len(values) * steps_for_each))
+    spikes = [each for finding in found for each in (finding, *finding.effects) if each.kind == "spike"]
+    return [spike.severity for spike in spikes]
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "steps_for_each", "severity"),
+    [([8.0] * 64, 1, "warning"), ([1.0] * 32 + [8.0] * 32, 1, "note"), ([8.0] * 64, 5, "note")],
+    ids=["it stays up", "it comes back and rises later", "it learns after each episode"],
+)
+def test_a_loss_that_ends_high_is_a_warning_only_if_the_leap_left_it_there(afterwards, steps_for_each, severity):
+    assert severities_when_the_loss_is([1.0] * 40 + [50.0, *afterwards], steps_for_each) == [severity]
 
 
 def test_the_hint_is_a_command_that_saves_it():
