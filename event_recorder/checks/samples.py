@@ -2,9 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+import pyarrow.compute as pc
+
 from event_recorder.checks.evidence import EngineRun, Evidence, view
 from event_recorder.text import listing
+from event_recorder.trace.wording import number
 from event_recorder.views.data import first_batches
+from event_recorder.views.incidents import Incident
 from event_recorder.views.tables import Row, grouped
 from event_recorder.views.weights import may_share_a_model
 
@@ -13,6 +18,8 @@ RICH_VARIETY = 16
 OVER_CLASSES = ("cross_entropy", "linear_cross_entropy", "nll_loss")
 BINARY = ("binary_cross_entropy", "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss")
 _SHOWN_INDICES = 64
+_EARLIER_BATCHES = 128
+FAR = 4.0
 
 
 def indices_of_step(run: Evidence, at: Row, *, nonfinite: bool = False) -> str:
@@ -147,3 +154,25 @@ def trained_labels(run: Evidence, training: Row) -> list[Row]:
 
 def leaf_name(path: str, source: str = "batch") -> str:
     return f"{source}.{path}".rstrip(".")
+
+
+def batch_beside_earlier(run: Evidence, spike: Incident) -> Iterator[tuple[Row, list[Row]]]:
+    """Each leaf of the step's batch, with the same leaf in the latest steps that recorded one."""
+    for leaf in run.rows("tensors", ["path", "shape", "min", "max"], source="batch", **spike.step):
+        before = spike.run.where & (pc.field("iteration") < leaf.iteration) & (pc.field("source") == "batch")
+        latest = run.arrays("tensors", ["seq"], before, path=leaf.path).seq[-_EARLIER_BATCHES:]
+        if len(latest):
+            yield leaf, run.rows("tensors", ["shape", "min", "max"], seq=latest.tolist())
+
+
+def far_inputs(run: Evidence, spike: Incident, far: float = FAR) -> Iterator[str]:
+    """A sentence for each leaf that lay outside its usual range by `far` times that range's width."""
+    for leaf, earlier in batch_beside_earlier(run, spike):
+        bounds = np.array([(row.min, row.max) for row in earlier], float)
+        if leaf.min is None or not np.isfinite(bounds).all():
+            continue
+        # The same sample may have come before.
+        low, high = np.quantile(bounds[:, 0], 0.1), np.quantile(bounds[:, 1], 0.9)
+        if high > low and max(low - leaf.min, leaf.max - high) > far * (high - low):
+            found, usual = f"{number(leaf.min)} to {number(leaf.max)}", f"{number(low, 3)} to {number(high, 3)}"
+            yield f"{leaf_name(leaf.path)} held values from {found}, and usually from {usual}."

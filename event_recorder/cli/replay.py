@@ -13,6 +13,7 @@ from event_recorder.cli.output import print_result
 from event_recorder.errors import RecorderError, SettingError, say
 from event_recorder.recording import Recording, load
 from event_recorder.reports import replay as report
+from event_recorder.storage.backups import Backups
 from event_recorder.storage.saved import Plan, Result, SavedIncident
 from event_recorder.text import listing
 from event_recorder.views.incidents import Incident, incidents, saving_command
@@ -104,7 +105,10 @@ def _launch(args: Namespace, plan: Plan, folder: Path) -> Result:
         "IGNITE_DEV_DEBUG_EVERY": "1",
         "IGNITE_DEV_DEBUG_REPLAY": str(folder / "plan.json"),
     }
-    ended = launch(args.program, variables, stdout=_STDERR if args.json else None)
+    try:
+        ended = launch(args.program, variables, stdout=_STDERR if args.json else None)
+    finally:
+        Backups(folder).put_back()
     if not (folder / "result.json").exists():
         raise RecorderError(f"the script ended with status {ended.status} before it reached a step of {plan.engine}")
     result = Result(**json.loads((folder / "result.json").read_bytes()))

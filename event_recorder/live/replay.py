@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from ignite.handlers.checkpoint import Checkpoint, DiskSaver
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -23,6 +22,7 @@ from event_recorder.introspect.python.frames import file_and_line, is_users
 from event_recorder.introspect.torch.layers import tensors_in
 from event_recorder.introspect.torch.optimizers import parameters_of
 from event_recorder.introspect.torch.samples import nonfinite_positions
+from event_recorder.live.file_guard import FileGuard
 from event_recorder.live.packing import Types, pack, unpack
 from event_recorder.live.sample_losses import sample_losses
 from event_recorder.live.sample_order import sample_order
@@ -30,14 +30,11 @@ from event_recorder.live.step_state import State, StepState
 from event_recorder.probes.hooks import Observer
 from event_recorder.probes.run import Run
 from event_recorder.runtime.active import active
-from event_recorder.runtime.patching import Original, Patches
+from event_recorder.runtime.patching import Patches
 from event_recorder.runtime.session import Session
 from event_recorder.selection import Ranges
 from event_recorder.storage.files import write_whole
 from event_recorder.storage.saved import Plan, Result
-
-_CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".tar")
-_WRITING = os.O_WRONLY | os.O_RDWR
 
 
 class Replay(Observer):
@@ -49,8 +46,7 @@ class Replay(Observer):
         self._saved: State = {}
         self._types: Types = {}
         self._optimizer_steps = 0
-        _disarm(patches)
-        sys.addaudithook(self._guard_files)
+        FileGuard(plan.parent, self._plan.protected, lambda why: self._exit(Result(problem=why))).install(patches)
 
     def _is_target(self, run: Run) -> bool:
         return run.name == self._plan.engine and self._plan.engine_id in (None, run.engine_id)
@@ -146,38 +142,6 @@ class Replay(Observer):
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)
-
-    def _guard_files(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """The script's own code may open, rename or remove a checkpoint with no saver involved."""
-        if event == "open" and arguments[2] & _WRITING:
-            paths = arguments[:1]
-        elif event in ("os.remove", "os.rename", "os.truncate", "shutil.rmtree"):
-            paths = arguments[:2]
-        else:
-            return
-        named = [os.fsdecode(path) for path in paths if isinstance(path, str | bytes | os.PathLike)]
-        for path in map(os.path.abspath, named):
-            if event == "open" and os.path.isdir(path):  # that makes a temporary file in it
-                continue
-            is_named_so = path.endswith(_CHECKPOINT_SUFFIXES) and (event == "os.remove" or os.path.exists(path))
-            if is_named_so or any(Path(kept).is_relative_to(path) for kept in self._plan.protected):
-                self._exit(Result(problem=f"the script was about to change {path}, so it was stopped"))
-
-
-def _disarm(patches: Patches) -> None:
-    patches.wrap(torch.serialization, "save", _save_only_to_memory)
-    patches.wrap(DiskSaver, "_check_and_setup", _do_nothing)
-    for owner, name in ((Checkpoint, "__call__"), (DiskSaver, "__call__"), (DiskSaver, "remove")):
-        patches.wrap(owner, name, _do_nothing)
-
-
-def _do_nothing(original: Original, /, *args: object, **kwargs: object) -> None:
-    pass
-
-
-def _save_only_to_memory(original: Original, value: object, file: object, /, *args: object, **kwargs: object) -> None:
-    if hasattr(file, "getvalue"):  # as when a tensor is pickled
-        original(value, file, *args, **kwargs)
 
 
 def _under_debugger(run: Run) -> Any:

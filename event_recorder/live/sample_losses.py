@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from event_recorder.identity import ByIdentity
 from event_recorder.introspect.torch.autograd import MAX_NODES, Node, inputs_of
 from event_recorder.introspect.torch.layers import tensors_in
 from event_recorder.introspect.torch.losses import LOSS_CALLS
@@ -39,6 +40,8 @@ class _Terms(TorchFunctionMode):
         self._size, self._passes_left = size, passes
         #: By its autograd node: a reduced term, and what each sample would make of it alone.
         self._terms: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
+        #: What is computed from parameters alone, such as a penalty, belongs to no sample, whatever its shape.
+        self._of_parameters: ByIdentity[bool] = ByIdentity()
         self.shares: torch.Tensor | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -50,7 +53,12 @@ class _Terms(TorchFunctionMode):
                 self.shares = self._shares_in(root)
                 raise _Reached
         result = function(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.ndim == 0 and result.grad_fn is not None:
+        if not isinstance(result, torch.Tensor) or result.grad_fn is None:
+            return result
+        operands = [tensor for _, tensor in tensors_in((args, kwargs))]
+        if all(isinstance(each, torch.nn.Parameter) or self._of_parameters.get(each) for each in operands):
+            self._of_parameters.put(result, True)
+        elif result.ndim == 0:
             with torch.no_grad():
                 own = self._by_sample(function, args, kwargs)
             if own is not None:
@@ -69,7 +77,12 @@ class _Terms(TorchFunctionMode):
         if not values.ndim or not (len(values) == self._size or self._is_flattened_batch(target)):
             return None
         rows: torch.Tensor = values.as_subclass(torch.Tensor).double().reshape(self._size, -1)
-        return rows.sum(1) * self._size if is_sum else rows.mean(1)
+        if is_sum:
+            return rows.sum(1) * self._size
+        if isinstance(target, torch.Tensor) and target.shape == values.shape and kwargs.get("ignore_index") is not None:
+            counted: torch.Tensor = (target != kwargs["ignore_index"]).reshape(self._size, -1).sum(1)
+            return rows.sum(1) / counted.clamp(min=1)
+        return rows.mean(1)
 
     def _is_flattened_batch(self, target: object) -> bool:
         """Whether the targets are a leaf of the batch, or the end of each of its rows, one sample after another."""

@@ -66,7 +66,7 @@ def origin_text(row: Row) -> str:
 
 def _operation(row: Row) -> str:
     layer = qualified(row.get("model"), keep_end(row.get("layer") or ""))
-    return " in ".join(filter(None, [row.get("operation"), layer])) or "?"
+    return " in ".join(filter(None, [row.get("operation"), layer])) or "your code"
 
 
 def _operand(row: Row, name: str) -> str:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 
 import event_recorder as er
 from event_recorder import analysis
 from event_recorder.cli.signals import Exit
+from event_recorder.live.sample_losses import sample_losses
 from event_recorder.live.sample_order import sample_order
 from tests.support import needs_cpu_scaler
 
@@ -242,9 +244,47 @@ trainer.run()
     assert (found["reproduced"], found["samples"][0]["index"]) == (True, 77)
 
 
-def test_a_temporary_file_beside_the_checkpoints_is_no_obstacle(script, replay):
-    script(DATA + "import tempfile; tempfile.TemporaryFile(dir='.')" + RUN, "spike", SAVE="incidents")
+SET_UP_WITH_FILES = """
+import os, shutil, tempfile
+tempfile.TemporaryFile(dir=".")
+with tempfile.TemporaryDirectory() as folder:
+    X.numpy().tofile(f"{folder}/train.bin")
+    torch.save(X, f"{folder}/x.pt")
+    X = torch.load(f"{folder}/x.pt")
+torch.save(Y, "y.tmp")
+os.replace("y.tmp", "y.pt")
+Y = torch.load("y.pt")
+shutil.rmtree("plots", ignore_errors=True)
+log = open("history.csv", "w")
+"""
+RESULTS = """
+print("epoch,loss", file=log, flush=True)
+os.mkdir("plots")
+open("plots/loss.svg", "w").write("<svg/>")
+os.remove("y.pt")
+"""
+
+
+def test_a_set_up_may_make_and_clear_files_and_the_runs_own_are_as_they_were(script, replay, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    script(DATA + SET_UP_WITH_FILES + RUN + RESULTS, "spike", SAVE="incidents")
+    before = contents()
+    assert before[tmp_path / "history.csv"]
     assert as_json(replay("spike", "--json"))["reproduced"]
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    "change", ["open('last.pt', 'ab')", "os.remove('last.pt')", "torch.save(X, 'new'); os.replace('new', 'last.pt')"]
+)
+def test_a_script_that_changes_a_checkpoint_by_hand_is_stopped(script, replay, tmp_path, change):
+    script(DATA + RUN, "spike", SAVE="incidents")
+    before = files_in(tmp_path)
+    (tmp_path / "train.py").write_text(f"{DATA}import os; {change}{RUN}")
+    status, _, err = replay("spike")
+    assert (status, "about to change" in err, files_in(tmp_path)) == (2, True, before)
 
 
 def test_what_stands_in_the_way_gets_one_line(script, replay, tmp_path):
@@ -336,3 +376,16 @@ def test_a_collate_function_that_sorts_and_pads(augments):
 
     loader = torch.utils.data.DataLoader(Words(), batch_sampler=[[9, 3, 5, 1]], collate_fn=collate)
     assert sample_order(loader, [9, 3, 5, 1], next(iter(loader))) == (None if augments else [5, 1, 3, 9])
+
+
+def test_a_samples_own_loss_leaves_out_its_padding_and_a_penalty_on_the_weights():
+    torch.manual_seed(0)
+    model, inputs = torch.nn.Linear(5, 3), torch.randn(3, 4, 5)
+    targets = torch.tensor([[0, 1, 2, 0], [1, -100, -100, -100], [2, 0, -100, -100]])
+
+    def step():
+        loss = cross_entropy(model(inputs).view(-1, 3), targets.view(-1))
+        (loss + sum(weight.pow(2).sum() for weight in model.parameters())).backward()
+
+    alone = [cross_entropy(model(x), y).item() for x, y in zip(inputs, targets, strict=True)]
+    assert sample_losses(step, (inputs, targets), 3, 1) == pytest.approx(alone)

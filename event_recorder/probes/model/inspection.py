@@ -127,6 +127,7 @@ class Inspection:
 
     def _enter_module(self, frame: FrameType) -> None:
         module, inputs = layers.called_module(frame)
+        self._check_arguments([tensor for _, tensor in inputs[:1]])
         is_outermost = all(outer.name.model is None for outer in self._modules)
         is_model = is_outermost and bool(parameters_in(module))
         name = layers.name_of(module, self._names)
@@ -149,6 +150,11 @@ class Inspection:
             self._copy_inputs([tensor for _, tensor in inputs], floating=True)
         if is_a(module, nn.Embedding):  # a model may be given its labels too, so tokens are taken here
             self._copy_inputs([tensor for _, tensor in inputs], floating=False)
+
+    def _check_arguments(self, arguments: object) -> None:
+        """What the calling line has computed on the way was in no variable, and is no fault of the callee."""
+        if self.watch is not None:
+            self.watch.check_result(arguments, self._place, None)
 
     def _where_made(self, call: ModuleCall, frame: FrameType) -> str | None:
         known = _made_at.get(call.module)
@@ -179,4 +185,5 @@ class Inspection:
         self._loss_frame_id = id(frame)
         if self._losses < _MAX_LOSSES and (call := called_loss(frame)) is not None:
             self._losses += 1
+            self._check_arguments([call.input, call.target])
             write_loss(call, self._lines[-1], self._batch, self.timeline, self._model_inputs)

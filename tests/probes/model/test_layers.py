@@ -173,3 +173,17 @@ trainer.run(loader)
     layers = er.load(tmp_path / "ignite_debug").layers
     assert rows(layers, "type") == ["Sequential", "Linear", "Dropout", "Linear", "Fatal"]
     assert layers["std"].notna().tolist() == [False, True, True, True, False]
+
+
+@pytest.mark.parametrize("where", ["input", "target"])
+def test_a_nan_made_in_an_argument_is_not_blamed_on_the_callee(where):
+    model = nn.Linear(2, 2)
+
+    def step(engine, x):
+        nn.functional.mse_loss(model(x.log() if where == "input" else x), x.log()).backward()
+
+    with er.record(inspect="2") as recording:
+        Engine(step).run([torch.ones(3, 2), -torch.ones(3, 2)])
+    (origin,) = recording.arrow("nonfinite_origins").to_pylist()
+    assert (origin["cause"], origin["operation"], origin["layer"]) == ("line", None, None)
+    assert origin["location"].endswith(f":{step.__code__.co_firstlineno + 1}")

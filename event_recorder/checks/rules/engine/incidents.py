@@ -8,13 +8,12 @@ import pyarrow.compute as pc
 from event_recorder.checks.evidence import Evidence
 from event_recorder.checks.findings import Finding, Severity
 from event_recorder.checks.registry import rule
-from event_recorder.checks.samples import data_location, indices_of_step, leaf_name
+from event_recorder.checks.samples import FAR, batch_beside_earlier, data_location, far_inputs, indices_of_step
 from event_recorder.text import listing
 from event_recorder.trace.wording import number
 from event_recorder.views.incidents import Incident, incidents, next_step, worst_first
 from event_recorder.views.losses import losses
 from event_recorder.views.optimizers import is_rate_search, rate
-from event_recorder.views.tables import Row
 
 #: What is usual is taken from so many steps.
 _STEPS = 32
@@ -22,7 +21,7 @@ _STEPS = 32
 
 @rule("spike", tables="incidents")
 def loss_or_gradient_leaps(
-    run: Evidence, *, far: float = 4.0, worth_a_note: float = 10.0, setback: float = 0.1
+    run: Evidence, *, far: float = FAR, worth_a_note: float = 10.0, setback: float = 0.1
 ) -> Iterator[Finding]:
     """A step's loss or gradient norm leaps out of its recent range. It is a warning if an input lay outside its usual
     range by `far` times that range's width, or if the loss never came back. Otherwise it is a note, if the loss rose
@@ -42,7 +41,7 @@ def loss_or_gradient_leaps(
 
 
 def _finding(run: Evidence, severity: Severity, spike: Incident, count: int, far: float) -> Finding:
-    inputs = list(_far_inputs(run, spike, far))
+    inputs = list(far_inputs(run, spike, far))
     sentences = [f"At iteration {spike.at.iteration} {spike}.", *inputs]
     for unusual in (_new_rate, _place_in_the_run, _leaping_layers, _lasting_harm):
         sentences += unusual(run, spike)
@@ -63,28 +62,7 @@ def _is_harmful(run: Evidence, spike: Incident, far: float) -> bool:
     given = run.first("dataloader_calls", ["lengths"], spike.run.where, call="load")
     if given is None or min(given.lengths or [-1]) < 0 or spike.run.backward_calls < spike.run.steps / 2:
         return False
-    return any(_far_inputs(run, spike, far)) or (any(_lasting_harm(run, spike)) and not any(_new_rate(run, spike)))
-
-
-def _batch(run: Evidence, spike: Incident) -> Iterator[tuple[Row, list[Row]]]:
-    """Each leaf of the step's batch, with the same leaf in the latest steps that recorded one."""
-    for leaf in run.rows("tensors", ["path", "shape", "min", "max"], source="batch", **spike.step):
-        before = spike.run.where & (pc.field("iteration") < leaf.iteration) & (pc.field("source") == "batch")
-        latest = run.arrays("tensors", ["seq"], before, path=leaf.path).seq[-4 * _STEPS :]
-        if len(latest):
-            yield leaf, run.rows("tensors", ["shape", "min", "max"], seq=latest.tolist())
-
-
-def _far_inputs(run: Evidence, spike: Incident, far: float) -> Iterator[str]:
-    for leaf, earlier in _batch(run, spike):
-        bounds = np.array([(row.min, row.max) for row in earlier], float)
-        if leaf.min is None or not np.isfinite(bounds).all():
-            continue
-        # The same sample may have come before.
-        low, high = np.quantile(bounds[:, 0], 0.1), np.quantile(bounds[:, 1], 0.9)
-        if high > low and max(low - leaf.min, leaf.max - high) > far * (high - low):
-            found, usual = f"{number(leaf.min)} to {number(leaf.max)}", f"{number(low, 3)} to {number(high, 3)}"
-            yield f"{leaf_name(leaf.path)} held values from {found}, and usually from {usual}."
+    return any(far_inputs(run, spike, far)) or (any(_lasting_harm(run, spike)) and not any(_new_rate(run, spike)))
 
 
 def _new_rate(run: Evidence, spike: Incident) -> Iterator[str]:
@@ -116,7 +94,7 @@ def _place_in_the_run(run: Evidence, spike: Incident) -> Iterator[str]:
             yield "It was the first step after a state was loaded."
         if step.epoch != previous.epoch:
             yield f"It was the first step of epoch {step.epoch}."
-    for leaf, earlier in _batch(run, spike):
+    for leaf, earlier in batch_beside_earlier(run, spike):
         if leaf.shape and (usual := np.median([row.shape[0] for row in earlier if row.shape] or [0])) > leaf.shape[0]:
             yield f"The batch was short: {leaf.shape[0]} samples instead of {usual:.0f}."
         return

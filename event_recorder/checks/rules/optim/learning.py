@@ -9,8 +9,10 @@ import pyarrow.compute as pc
 from event_recorder.checks import Curve, EngineRun, Evidence, Finding, Row, grouped, rule
 from event_recorder.checks.courses import Course, courses
 from event_recorder.checks.findings import Severity
+from event_recorder.checks.samples import far_inputs
 from event_recorder.text import listing
 from event_recorder.views.curves import Floats
+from event_recorder.views.incidents import incidents
 
 #: As multiples of chance. A model learns a little of any data by heart, and its last steps leave it a little off.
 _NEAR_CHANCE = (0.98, 1.2)
@@ -114,7 +116,7 @@ def large_steps_set_the_model_back(
 ) -> Iterator[Finding]:
     """In at least `min_steps` steps, one changed the weights by a share of `step_size` of their size. For half the run
     the loss then averaged `setback` times its first value and chance, or it shot up to `spike` times that value and
-    never came back below it."""
+    never came back below it. A run whose loss leapt at an input far out of range is left to `spike`."""
     judged = {course.training: course for course in _judged(run) if course.training.steps >= min_steps}
     for training, rows, rates in _sampled_steps(run):
         steps = grouped((row for row in rows if row.size and row.weight_rms > _SMALL_WEIGHT / 10), "call_seq").values()
@@ -124,7 +126,8 @@ def large_steps_set_the_model_back(
         untrained = max(course.loss[0], course.lowest_chance)
         is_set_back = sum(part.mean() >= setback * untrained for part in np.array_split(course.loss, 4)) >= 2
         is_wrecked = course.loss.max() >= spike * course.loss[0] and course.end >= _POOR * untrained
-        if is_set_back or is_wrecked:
+        spikes = (one for one in incidents(run) if one.run is training and one.kind == "spike")
+        if (is_set_back or is_wrecked) and not any(any(far_inputs(run, one)) for one in spikes):
             message = f"At a rate of {rates.max():.3g}, one step changed the weights by {size:.2g} times their size."
             yield _of_optimizer(run, rows[0], "warning", f"{message} {course}.")
 

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, Events, create_supervised_trainer
 
 from event_recorder.checks.rules.engine.incidents import loss_or_gradient_leaps
 from tests.checks.cases import faulty, healthy, twins
@@ -59,6 +59,17 @@ def test_a_rate_that_starts_again_is_at_most_a_note():
 def test_a_rare_large_reward():
     episodes = with_one(lambda batch: Batch(batch.x, batch.y * 30))
     Lab(lr=0.02).run(itertools.chain(episodes), epoch_length=120)
+
+
+def test_a_sample_that_wrecks_a_good_run_is_not_blamed_on_the_rate():
+    torch.manual_seed(0)
+    x = torch.randn(100, 20, 10)
+    y = (x @ torch.randn(10, 3)).argmax(2)
+    x[95, 0] *= -100
+    model = torch.nn.Linear(10, 3)
+    trainer = create_supervised_trainer(model, torch.optim.SGD(model.parameters(), 0.3), torch.nn.CrossEntropyLoss())
+    found = findings_of(trainer.run, list(zip(x, y, strict=True))).problems
+    assert [(finding.kind, finding.iteration) for finding in found] == [("spike", 96)]
 
 
 def severities_when_the_loss_is(values, steps_for_each=1):
