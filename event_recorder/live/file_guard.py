@@ -22,7 +22,7 @@ class FileGuard:
         self._backups = Backups(scratch)
         self._protected = list(map(Path, protected))
         self._stop = stop
-        #: The files that this replay has made, or has a backup of; and those of them that `torch.save` made.
+        #: The files that this replay has made, or has a backup of; and those of them that a saver wrote.
         self._free: set[Path] = set()
         self._saved: set[Path] = set()
 
@@ -31,7 +31,14 @@ class FileGuard:
             if not isinstance(file, str | os.PathLike) or self._may_save(_absolute(file)):
                 original(value, file, *args, **kwargs)
 
+        def disarm_safetensors() -> None:
+            patches.wrap(sys.modules["safetensors.torch"], "save_file", save)
+
+        # These write from native code, which no audit hook sees.
         patches.wrap(torch.serialization, "save", save)
+        patches.when_imported("safetensors.torch", disarm_safetensors)
+        if hasattr(torch.jit, "RecursiveScriptModule"):
+            patches.wrap(torch.jit.RecursiveScriptModule, "save", save)
         patches.wrap(DiskSaver, "_check_and_setup", _do_nothing)
         for owner, name in ((Checkpoint, "__call__"), (DiskSaver, "__call__"), (DiskSaver, "remove")):
             patches.wrap(owner, name, _do_nothing)
@@ -39,7 +46,7 @@ class FileGuard:
 
     def _may_save(self, path: Path) -> bool:
         """The set-up may load a new file again, so that is written, and removed afterwards."""
-        if not os.path.lexists(path) and path.parent.is_dir():
+        if path in self._free or not os.path.lexists(path):
             self._note_saved(path)
         return path in self._saved
 
@@ -53,17 +60,15 @@ class FileGuard:
         if event == "open" and arguments[2] & _WRITING:
             for path in _paths(arguments[:1]):
                 if not path.is_dir():  # opening a folder makes a temporary file in it
-                    self._about_to_change(path, is_lost=bool(arguments[2] & os.O_TRUNC))
-        elif event == "shutil.rmtree":
-            for folder in _paths(arguments[:1]):
-                for path in (folder, *folder.rglob("*")):
+                    self._about_to_change(path, is_lost=False)  # a link stays as it is
+                    self._about_to_change(path.resolve(), is_lost=bool(arguments[2] & os.O_TRUNC))
+        elif event in ("shutil.rmtree", "os.rename"):
+            named = list(_paths(arguments[:2]))
+            if len(named) == 2 and named[0] in self._saved and not os.path.lexists(named[1]):
+                self._note_saved(named[1])
+            for top in named:
+                for path in [top] if top.is_symlink() else [top, *top.rglob("*")]:
                     self._about_to_change(path)
-        elif event == "os.rename":
-            for source, target in zip(_paths(arguments[:1]), _paths(arguments[1:2]), strict=False):
-                if source in self._saved and not os.path.lexists(target):
-                    self._note_saved(target)
-                self._about_to_change(source)
-                self._about_to_change(target)
         # With a folder's descriptor, as inside `rmtree`, a name tells no path.
         elif event == "os.truncate" or (event == "os.remove" and arguments[1] == -1):
             for path in _paths(arguments[:1]):
@@ -72,7 +77,7 @@ class FileGuard:
     def _about_to_change(self, path: Path, *, is_lost: bool = True) -> None:
         if path in self._free or path.is_relative_to(self._scratch) or "__pycache__" in path.parts:
             return
-        if not path.exists():
+        if not os.path.lexists(path):
             self._free.add(path)
             return
         is_named_so = path.name.endswith(_CHECKPOINT_SUFFIXES)
@@ -81,7 +86,7 @@ class FileGuard:
                 f"the script was about to change {path}, which may be or hold a checkpoint, so it was stopped. "
                 "Move that aside, and replay again"
             )
-        if is_lost and path.is_file():
+        if is_lost and (path.is_file() or path.is_symlink()):
             self._backups.keep(path)
             self._free.add(path)
 

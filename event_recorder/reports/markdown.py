@@ -152,7 +152,7 @@ def _batches(tables: Tables) -> Iterator[list[str]]:
 def _slowest_calls(tables: Tables) -> Iterator[list[str]]:
     """The calls that took far longer than others of their kind."""
     for what, table in CALL_TABLES.items():
-        by = ["engine", "handler"] if what == "handler" else ["engine"]
+        by = ["engine", "handler", "location"] if what == "handler" else ["engine"]
         chosen = IN_ENGINE & (pc.field("status") == "ran")
         for names, calls in tables.groups(table, by, ["iteration", "duration_ns"], chosen).items():
             seconds = calls.duration_ns / 1e9
@@ -161,7 +161,7 @@ def _slowest_calls(tables: Tables) -> Iterator[list[str]]:
             if len(slow):
                 worst = np.sort(slow[np.argsort(-seconds[slow])][:6])
                 listed = ", ".join(f"{duration(seconds[at])} at iteration {calls.iteration[at]}" for at in worst)
-                kind = f"rank {tables.manifest.global_rank}, {' '.join(names)}, {what}"
+                kind = f"rank {tables.manifest.global_rank}, {' '.join(filter(None, names))}, {what}"
                 yield [kind, f"median {duration(usual)}", f"{len(slow):,} far slower: {listed}"]
 
 

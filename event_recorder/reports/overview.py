@@ -20,7 +20,7 @@ from event_recorder.storage.reader import Reader
 from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten, wrap
 from event_recorder.trace.wording import handler_name, keep_end, number, parameter_labels, qualified
 from event_recorder.views.devices import device_time
-from event_recorder.views.gradients import frozen_parameters, gradient_totals
+from event_recorder.views.gradients import clipped_norms, frozen_parameters, gradient_totals
 from event_recorder.views.incidents import Incident, incidents
 from event_recorder.views.outcome import errors, outcome
 from event_recorder.views.progress import Progress, progress
@@ -97,6 +97,7 @@ def _gradients(tables: Tables) -> Summary | None:
     frozen = frozen_parameters(tables)
     trainable = [row for row in rows if row.key not in frozen]
     measured = [row for row in rows if row.peak is not None and not math.isnan(row.peak)]
+    clipped = clipped_norms(tables)
     return {
         "parameters": len(rows),
         "trainable": len(trainable),
@@ -104,6 +105,8 @@ def _gradients(tables: Tables) -> Summary | None:
         "steps": sum(max(row.steps for row in own) for own in grouped(rows, "optimizer_id").values()),
         "without_gradient": [name(row) for row in trainable if not row.received],
         "nonfinite": [name(row) for row in rows if row.nonfinite],
+        "clipped": len(clipped),
+        "peak_before_clipping": float(clipped.max()) if len(clipped) else None,
         "largest": [
             {"parameter": name(row), "peak": row.peak} for row in sorted(measured, key=lambda row: -row.peak)[:3]
         ],
@@ -341,6 +344,9 @@ def gradient_lines(gradients: Summary | None) -> Iterator[str]:
     yield f"{counts}, {finite}{frozen}"
     if largest := [f"{keep_end(row['parameter'])} {number(row['peak'], 3)}" for row in gradients["largest"]]:
         yield "largest norms: " + ", ".join(largest)
+    if gradients["clipped"]:
+        peak = number(gradients["peak_before_clipping"], 3)
+        yield f"{plural(gradients['clipped'], 'step')} clipped, from norms up to {peak}; curves show the clipped norms"
     if gradients["without_gradient"]:
         yield f"never had a gradient: {_names(gradients['without_gradient'])}"
 

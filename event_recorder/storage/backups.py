@@ -12,7 +12,7 @@ class Backups:
         self._list = folder / "backups.jsonl"
 
     def keep(self, path: Path) -> None:
-        self._note(path, str(shutil.copy2(path, self._folder / uuid.uuid4().hex)))
+        self._note(path, str(shutil.copy2(path, self._folder / uuid.uuid4().hex, follow_symlinks=False)))
 
     def note_new(self, path: Path) -> None:
         self._note(path, None)
@@ -26,8 +26,9 @@ class Backups:
         lines = self._list.read_text().splitlines() if self._list.exists() else []
         for name, copy in map(json.loads, reversed(lines)):
             path = Path(name)
-            if copy is None:
+            # An ordinary file is written in place, as another process may have it open.
+            if copy is None or path.is_symlink() or Path(copy).is_symlink():
                 path.unlink(missing_ok=True)
-            else:
+            if copy is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(copy, path)
+                shutil.copy2(copy, path, follow_symlinks=False)

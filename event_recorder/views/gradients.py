@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow.compute as pc
 
-from event_recorder.views.curves import Curve, joined
+from event_recorder.views.curves import Curve, Floats, joined
 from event_recorder.views.optimizers import parameters
 from event_recorder.views.runs import EngineRun, runs_by_key
 from event_recorder.views.tables import RUN, Row, Tables, view
@@ -44,6 +44,13 @@ def gradient_norm(tables: Tables, run: EngineRun) -> Curve:
     norms = joined(_norms_by_run(tables).get(run, []))
     squares = norms.with_values(norms.values**2).per_iteration()
     return squares.with_values(np.sqrt(squares.values))
+
+
+def clipped_norms(tables: Tables) -> Floats:
+    """The total norm before clipping, of each step that was clipped. All other norms are taken after it."""
+    was_clipped = (pc.field("group") == 0) & (pc.field("norm_before_clip") > pc.field("max_norm"))
+    norms: Floats = tables.arrays("optimizer_steps", ["norm_before_clip"], was_clipped).norm_before_clip
+    return norms
 
 
 @view

@@ -1,6 +1,7 @@
 """The loss, which is the number that backward started from, and the other numbers that a step returns."""
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from event_recorder.text import listing, short_location
@@ -189,10 +190,11 @@ def _outputs(tables: Tables, run: EngineRun) -> dict[str, Curve]:
 
 @view
 def _outputs_by_run(tables: Tables) -> dict[EngineRun, dict[str, Curve]]:
-    is_float = pc.match_substring(pc.field("dtype"), "float")
-    return curves_by_run(
-        tables, "tensors", "path", "mean", _NUMERIC_OUTPUT & is_float & ((_AXES == 0) | _REPEATED_LOSS)
-    )
+    is_single = _NUMERIC_OUTPUT & ((_AXES == 0) | _REPEATED_LOSS)
+    # A float may be an integer in some steps, as `min(1, x)` is.
+    floats = tables.totals("tensors", ["path"], is_single & pc.match_substring(pc.field("dtype"), "float"))
+    is_float = pc.field("path").isin(pa.array([row.path for row in floats], pa.string()))
+    return curves_by_run(tables, "tensors", "path", "mean", is_single & is_float)
 
 
 @view

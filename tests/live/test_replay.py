@@ -14,7 +14,7 @@ from event_recorder import analysis
 from event_recorder.cli.signals import Exit
 from event_recorder.live.sample_losses import sample_losses
 from event_recorder.live.sample_order import sample_order
-from tests.support import needs_cpu_scaler
+from tests.support import needs_cpu_scaler, needs_torchscript
 
 #: A shuffled, augmented run. In its fourth epoch the sample 77 is read wrongly, in the way that the argument says.
 DATA = """
@@ -254,11 +254,21 @@ with tempfile.TemporaryDirectory() as folder:
 torch.save(Y, "y.tmp")
 os.replace("y.tmp", "y.pt")
 Y = torch.load("y.pt")
+with tempfile.NamedTemporaryFile(suffix=".pt") as file:
+    torch.save(X, file.name)
+    X = torch.load(file.name)
 shutil.rmtree("plots", ignore_errors=True)
-log = open("history.csv", "w")
+shutil.rmtree("logs.old", ignore_errors=True)
+if os.path.exists("logs"):
+    os.rename("logs", "logs.old")
+    os.remove("latest")
+os.mkdir("logs")
+os.symlink(tempfile.mkdtemp(dir="."), "latest")
+log, notes = open("history.csv", "w"), open("logs/notes", "w")
 """
 RESULTS = """
 print("epoch,loss", file=log, flush=True)
+print("done", file=notes, flush=True)
 os.mkdir("plots")
 open("plots/loss.svg", "w").write("<svg/>")
 os.remove("y.pt")
@@ -270,10 +280,28 @@ def test_a_set_up_may_make_and_clear_files_and_the_runs_own_are_as_they_were(scr
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
     script(DATA + SET_UP_WITH_FILES + RUN + RESULTS, "spike", SAVE="incidents")
-    before = contents()
+    before, latest = contents(), (tmp_path / "latest").readlink()
     assert before[tmp_path / "history.csv"]
     assert as_json(replay("spike", "--json"))["reproduced"]
-    assert contents() == before
+    assert contents() == before | {tmp_path / "logs.old" / "notes": b"done\n"}
+    assert (tmp_path / "latest").readlink() == latest
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        "save_file(skip.state_dict(), 'model.safetensors')",
+        pytest.param("torch.jit.save(torch.jit.script(skip), 'model.safetensors')", marks=needs_torchscript),
+    ],
+)
+def test_a_checkpoint_from_native_code_is_not_written_over_at_the_start(script, replay, tmp_path, save):
+    pytest.importorskip("safetensors")
+    handler = f"trainer.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, lambda: {save})\n"
+    run = RUN.replace("saver = ", f"from safetensors.torch import save_file\n{handler}saver = ")
+    script(DATA + run, "spike", SAVE="incidents")
+    trained = (tmp_path / "model.safetensors").read_bytes()
+    assert as_json(replay("spike", "--json"))["reproduced"]
+    assert (tmp_path / "model.safetensors").read_bytes() == trained
 
 
 @pytest.mark.parametrize(

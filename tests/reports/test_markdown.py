@@ -101,7 +101,10 @@ def test_users_text_stays_text_and_the_file_stays_short(tmp_path):
 
 def test_a_call_that_stalled_once_is_named(steady_clock, tmp_path):
     trainer = Engine(lambda engine, batch: time.sleep(2 if batch == 6 else 0.01))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: time.sleep(0.001))
+    trainer.add_event_handler(Events.COMPLETED, lambda: time.sleep(1))
     sections = sections_of(recorded(trainer.run, range(20)).report(tmp_path / "run.md"))
+    assert "lambda" not in sections["Slowest single calls"]
     assert "1 far slower: 2.00 s at iteration 7" in sections["Slowest single calls"]
 
 

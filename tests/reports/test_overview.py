@@ -9,6 +9,7 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint
 
 import event_recorder as er
+from event_recorder.reports.overview import summarise
 from tests.support import needs_cpu_scaler, recorded, run_steps
 from tests.workloads import adapter, gan
 
@@ -137,3 +138,22 @@ def test_the_traceback_of_a_failure_is_printed_without_the_recorders_frames():
     assert "event_recorder/" not in traceback
     assert "\x1b" not in traceback
     assert "in deeply_nested_helper" in str(recording.report())
+
+
+def test_an_output_that_is_sometimes_an_integer_keeps_those_steps():
+    trainer = Engine(lambda engine, batch: {"loss": 1.0, "beta": min(1, batch / 8), "count": batch})
+    shown = summarise(recorded(trainer.run, range(1, 11)))[0]["outputs"]
+    assert [(output["name"], output["count"], output["last"]) for output in shown] == [("beta", 10, 1)]
+
+
+def test_clipping_is_told_of_with_the_norm_before_it():
+    weight = torch.nn.Parameter(torch.zeros(()))
+    optimizer = torch.optim.SGD([weight], 0.1)
+
+    def step(engine, slope):
+        optimizer.zero_grad()
+        (slope * weight).backward()
+        torch.nn.utils.clip_grad_norm_([weight], 1.0)
+        optimizer.step()
+
+    assert "2 steps clipped, from norms up to 7;" in recorded(Engine(step).run, [0.5, 7.0, 3.0]).show()

@@ -24,9 +24,10 @@ def loss_or_gradient_leaps(
     run: Evidence, *, far: float = FAR, worth_a_note: float = 10.0, setback: float = 0.1
 ) -> Iterator[Finding]:
     """A step's loss or gradient norm leaps out of its recent range. It is a warning if an input lay outside its usual
-    range by `far` times that range's width, or if the loss never came back. Otherwise it is a note, if the loss rose
-    `worth_a_note` times over, and to a share of `setback` of the run's first loss. Reinforcement learning gets at most
-    a note: it is known by data without a length, or by steps of which most have no backward pass."""
+    range by `far` times that range's width, or if the loss never came back and no new rate, epoch or loader explains
+    that. Otherwise it is a note, if the loss rose `worth_a_note` times over, and to a share of `setback` of the run's
+    first loss. Reinforcement learning gets at most a note: it is known by data without a length, or by steps of which
+    most have no backward pass."""
 
     def is_large(spike: Incident) -> bool:
         first_loss = abs(run.loss(spike.run).values[:3]).max(initial=0)
@@ -62,7 +63,27 @@ def _is_harmful(run: Evidence, spike: Incident, far: float) -> bool:
     given = run.first("dataloader_calls", ["lengths"], spike.run.where, call="load")
     if given is None or min(given.lengths or [-1]) < 0 or spike.run.backward_calls < spike.run.steps / 2:
         return False
-    return any(far_inputs(run, spike, far)) or (any(_lasting_harm(run, spike)) and not any(_new_rate(run, spike)))
+    # A curriculum makes the task harder between epochs, or with another loader.
+    changes = _changes_before(run, spike)
+    is_planned = any(_new_rate(run, spike)) or (bool(changes) and "load" not in changes)
+    return any(far_inputs(run, spike, far)) or (any(_lasting_harm(run, spike)) and not is_planned)
+
+
+def _changes_before(run: Evidence, spike: Incident) -> dict[str, str]:
+    """A sentence for each thing that happened since the step before."""
+    step = run.first("steps", [], **spike.step)
+    previous = run.first("steps", [], **spike.step | {"iteration": spike.at.iteration - 1})
+    if step is None or previous is None:
+        return {}
+    between = (pc.field("seq") > previous.seq) & (pc.field("seq") < step.seq)
+    found = {}
+    if run.first("loads", [], between):
+        found["load"] = "It was the first step after a state was loaded."
+    if run.first("dataloader_calls", [], between, origin="set_data", engine_id=step.engine_id):
+        found["data"] = "The engine had just been given other data."
+    if step.epoch != previous.epoch:
+        found["epoch"] = f"It was the first step of epoch {step.epoch}."
+    return found
 
 
 def _new_rate(run: Evidence, spike: Incident) -> Iterator[str]:
@@ -87,13 +108,7 @@ def _lasting_harm(run: Evidence, spike: Incident) -> Iterator[str]:
 
 
 def _place_in_the_run(run: Evidence, spike: Incident) -> Iterator[str]:
-    step = run.first("steps", [], **spike.step)
-    previous = run.first("steps", [], **spike.step | {"iteration": spike.at.iteration - 1})
-    if step is not None and previous is not None:
-        if run.first("loads", [], (pc.field("seq") > previous.seq) & (pc.field("seq") < step.seq)):
-            yield "It was the first step after a state was loaded."
-        if step.epoch != previous.epoch:
-            yield f"It was the first step of epoch {step.epoch}."
+    yield from _changes_before(run, spike).values()
     for leaf, earlier in batch_beside_earlier(run, spike):
         if leaf.shape and (usual := np.median([row.shape[0] for row in earlier if row.shape] or [0])) > leaf.shape[0]:
             yield f"The batch was short: {leaf.shape[0]} samples instead of {usual:.0f}."

@@ -94,6 +94,17 @@ def test_a_loss_that_ends_high_is_a_warning_only_if_the_leap_left_it_there(after
     assert severities_when_the_loss_is([1.0] * 40 + [50.0, *afterwards], steps_for_each) == [severity]
 
 
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_task_that_is_made_harder_is_at_most_a_note(epochs):
+    weight = torch.nn.Parameter(torch.zeros(()))
+    trainer = Engine(lambda engine, _: (weight + (1.0 if engine.state.iteration <= 40 else 20.0)).backward())
+    if epochs == 1:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=40), lambda: trainer.set_data(range(120)))
+    (spike,) = [one for one in findings_of(trainer.run, range(120 // epochs), epochs) if one.kind == "spike"]
+    assert spike.severity == "note"
+    assert ("given other data" if epochs == 1 else "first step of epoch 2") in spike.message
+
+
 def test_the_hint_is_a_command_that_saves_it():
     (finding,) = findings_of(Lab(lr=0.02).fit, 1, with_one(lambda batch: Batch(batch.x, batch.y * 30))).problems
     assert "\n    IGNITE_DEV_DEBUG=1 IGNITE_DEV_DEBUG_SAVE=incidents python " in str(finding)
