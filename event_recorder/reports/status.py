@@ -120,7 +120,7 @@ def _trend(curve: Curve) -> tuple[str, str]:
     heights = np.interp(means, [finite.min(), finite.max()], [0, len(HEIGHTS) - 1])
     heights[~np.isfinite(means)] = -1
     bars = "".join(f"{HEIGHTS}!"[round(height)] for height in heights)
-    return bars, f"its mean went from {number(means[0], 3)} to {number(means[-1], 3)} {since}"
+    return bars, f"mean {number(means[0], 3)} -> {number(means[-1], 3)} {since}"
 
 
 def _resources(tables: Tables) -> Iterator[Line]:

@@ -77,7 +77,7 @@ def test_on_a_terminal_it_follows_a_run_to_its_kill(script, waiting):
             os.close(screen)
     for expected in (
         r"Progress trainer, epoch 4 of 4, iteration 35 of 40",
-        r"Loss trainer: loss \S+ ▁+█ its mean went from \S+ to \S+ since iteration 1 ",
+        r"Loss trainer: loss \S+ ▁+█ mean \S+ -> \S+ since iteration 1 ",
         r"Metric trainer: \[red\]\\x1b\[2J 7",
         r"Rate SGD 0.05 constant",
         r"Gradient trainer: norm",
