@@ -25,6 +25,8 @@ from event_recorder.runtime.active import active
 from event_recorder.runtime.patching import Patches
 from tests.support import needs
 
+needs_harmless_compile = needs("torch", "2.3", "`compile` leaves the optimizers' hooks in place")
+
 
 def patched():
     """The owner and name of each function that a recording patches."""
@@ -70,7 +72,7 @@ TRIALS = {
     "source": inspect.getsource,
     "autospec": lambda function: inspect.signature(mock.create_autospec(function)),
     "torchscript": scripted,
-    "fullgraph": compiled,
+    "fullgraph": pytest.param(compiled, marks=needs_harmless_compile),
 }
 
 
@@ -83,6 +85,7 @@ def test_a_patched_function_survives_whatever_the_original_does(trial):
         assert {place: outcome(trial, function) for place, function in bound_earlier.items()} == expected
 
 
+@needs_harmless_compile
 def test_the_compiler_never_meets_a_wrapper():
     """Few patched functions can be compiled with stand-ins, so this shows it for the mechanism that they share."""
 
@@ -150,7 +153,7 @@ def test_an_early_import_of_a_function_is_recorded_too(tmp_path):
     assert recording.checkpoints.file.tolist() == ["early.pt"]
 
 
-@needs("torch", "2.3", "`compile` leaves the optimizers' hooks in place")
+@needs_harmless_compile
 def test_patched_calls_inside_compiled_code_give_no_break_and_no_warning(recording):
     model, target, metric = nn.Linear(2, 2), nn.Linear(2, 2), MeanSquaredError()
     update = torch.compile(lambda inputs: metric.update((model(inputs), inputs)), backend="eager", fullgraph=True)
