@@ -12,13 +12,12 @@ from event_recorder.storage.read.query import Filters
 from event_recorder.storage.reader import Reader, to_pandas
 from event_recorder.text import nearest
 from event_recorder.views import incidents as incident_views
-from event_recorder.views.devices import waiting
 from event_recorder.views.gradients import gradient_norm
 from event_recorder.views.losses import loss
 from event_recorder.views.optimizers import rate
 from event_recorder.views.runs import engine_names, runs_by_key
 from event_recorder.views.tables import RUN, Tables, each_process, floats
-from event_recorder.views.times import HANDLER, PARTS, epoch_times, handler_costs, loop_rows, seconds_by_part
+from event_recorder.views.times import HANDLER, PARTS, epoch_times, handler_costs, loop_rows, seconds_by_part, waiting
 
 #: The columns that tell one step from every other. Any table can be joined to `iterations` on them.
 ITERATION_KEY = ["process", *RUN, "iteration"]

@@ -19,14 +19,13 @@ from event_recorder.schema import MAIN_TABLES, TABLES
 from event_recorder.storage.reader import Reader
 from event_recorder.text import aligned, duration, listing, plural, printable, short_location, shorten, wrap
 from event_recorder.trace.wording import handler_name, keep_end, number, parameter_labels, qualified
-from event_recorder.views.devices import device_time
 from event_recorder.views.gradients import clipped_norms, frozen_parameters, gradient_totals
 from event_recorder.views.incidents import Incident, incidents
 from event_recorder.views.outcome import errors, outcome
 from event_recorder.views.progress import Progress, progress
 from event_recorder.views.runs import blind_spots
 from event_recorder.views.tables import IN_ENGINE, RUN, Row, Tables, each_process, grouped, main_process
-from event_recorder.views.times import PARTS, epoch_times, handler_costs
+from event_recorder.views.times import PARTS, device_time, epoch_times, handler_costs
 from event_recorder.views.where import lines_of, where
 
 #: `show` is meant to answer at once, so beyond this many rows it leaves the diagnosis to `check`.

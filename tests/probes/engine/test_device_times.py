@@ -47,7 +47,8 @@ class Event:
 
 @pytest.fixture
 def device(steady_clock, monkeypatch):
-    device = Device()
+    with er.record():  # so that no probe is first imported while a test has replaced a name that it takes
+        device = Device()
     monkeypatch.setattr("torch.backends.cuda.is_built", lambda: True)
     monkeypatch.setattr(devices, "has_started_cuda", lambda: True)
     monkeypatch.setattr(devices, "timing_events", lambda _: device.record_event)

@@ -12,10 +12,9 @@ from event_recorder.checks.registry import rule
 from event_recorder.schema import ITERATION_EVENTS
 from event_recorder.text import duration
 from event_recorder.views.curves import Floats
-from event_recorder.views.devices import waiting
 from event_recorder.views.runs import engine_names
 from event_recorder.views.tables import OUTERMOST, Row
-from event_recorder.views.times import handler_costs
+from event_recorder.views.times import handler_costs, waiting
 
 _OUTERMOST = IN_ENGINE & OUTERMOST
 #: A busy machine stalls a few fetches, and so raises their mean but not their median. It does not raise it this far
