@@ -66,7 +66,6 @@ def _length(data: Any, depth: int) -> int:
 
 
 def _worked_out(data: object, method: object, depth: int) -> int:
-
     if method is torch_data.DataLoader.__len__:
         if is_one_of(dataset := field(data, "dataset"), torch_data.IterableDataset):
             return _batches(data, _length(dataset, depth))

@@ -201,7 +201,6 @@ def _save_to_disk(original: Original, saver: DiskSaver, /, *args: Any, **kwargs:
 
 
 def _note_removed(result: None, saver: DiskSaver, name: object) -> None:
-
     # Asking Ignite for the rank starts no collective here, as `remove` has just done the same.
     if idist.get_rank() == attributes(saver).get("save_on_rank", 0):
         kept_files.forget(_disk_path(saver, name))

@@ -124,7 +124,8 @@ def _progress_columns(target: object) -> Row:
     if is_a(target, Engine):
         return {"target_engine_id": engine_ids(target), "progress": int(target.state.iteration)}
     if is_a(target, Optimizer):
-        return {"optimizer_id": optimizer_ids(innermost(target)), "progress": optimizer_steps(innermost(target))}
+        optimizer = innermost(target)
+        return {"optimizer_id": optimizer_ids(optimizer), "progress": optimizer_steps(optimizer)}
     return {}
 
 

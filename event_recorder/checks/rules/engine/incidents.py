@@ -63,10 +63,13 @@ def _is_harmful(run: Evidence, spike: Incident, far: float) -> bool:
     given = run.first("dataloader_calls", ["lengths"], spike.run.where, call="load")
     if given is None or min(given.lengths or [-1]) < 0 or spike.run.backward_calls < spike.run.steps / 2:
         return False
-    # A curriculum makes the task harder between epochs, or with another loader.
+    return any(far_inputs(run, spike, far)) or (any(_lasting_harm(run, spike)) and not _is_planned(run, spike))
+
+
+def _is_planned(run: Evidence, spike: Incident) -> bool:
+    """A schedule raises the rate, and a curriculum makes the task harder between epochs or with another loader."""
     changes = _changes_before(run, spike)
-    is_planned = any(_new_rate(run, spike)) or (bool(changes) and "load" not in changes)
-    return any(far_inputs(run, spike, far)) or (any(_lasting_harm(run, spike)) and not is_planned)
+    return any(_new_rate(run, spike)) or (bool(changes) and "load" not in changes)
 
 
 def _changes_before(run: Evidence, spike: Incident) -> dict[str, str]:
