@@ -62,8 +62,9 @@ def test_a_refresh_reads_no_more_late_in_a_run_than_early(recording, monkeypatch
 
     trainer.run(range(20), 1200)
     early, late = costs
-    assert late[0] < 2 * early[0]
-    assert late[1] < 2 * early[1]
+    # Reading it all would cost four times as much. How full the open journal and part are accounts for up to twice.
+    assert late[0] < 3 * early[0]
+    assert late[1] < 3 * early[1]
 
 
 def test_the_numbers_are_those_of_show_long_after_an_incident_and_deep_in_an_evaluation(recording, cli):

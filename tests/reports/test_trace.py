@@ -16,13 +16,19 @@ from tests.support import idle, recorded, validated_training
 
 
 @pytest.fixture
-def rows_read(monkeypatch):
-    """The sizes of the pieces that are read, from a recording with many small ones."""
+def ends_read(monkeypatch):
+    """The last iteration of each piece of `events` that is read, from a recording with many small pieces."""
     monkeypatch.setattr(writer, "JOURNAL_BYTES", 64 << 10)
     monkeypatch.setattr(writer, "JOURNALS_PER_PART", 3)
-    sizes, read = [], Query.__call__
-    monkeypatch.setattr(Query, "__call__", lambda query, piece: sizes.append(piece.num_rows) or read(query, piece))
-    return sizes
+    last_iterations, read = [], Query.__call__
+
+    def note(query, piece):
+        if query._name == "events":
+            last_iterations.append(max(read(Query("events", ["iteration"], None), piece)["iteration"].to_pylist()))
+        return read(query, piece)
+
+    monkeypatch.setattr(Query, "__call__", note)
+    return last_iterations
 
 
 def iterations_in(text):
@@ -43,14 +49,10 @@ def test_the_last_iterations_are_shown_whole_with_what_follows_them(cli):
     assert "cannot go with --follow" in cli("trace", recording.path, "--follow", "--json")[2]
 
 
-def test_the_last_iterations_cost_the_same_however_long_the_run(rows_read):
-    costs = []
-    for length in (2000, 12_000):
-        recording = recorded(Engine(idle).run, range(length), level="events")
-        rows_read.clear()
-        assert iterations_in(recording.trace(last=900)) == list(range(length - 899, length + 1))
-        costs.append(sum(rows_read))
-    assert costs[1] < 2 * costs[0]
+def test_the_last_iterations_are_read_without_the_pieces_before_them(ends_read):
+    recording = recorded(Engine(idle).run, range(12_000), level="events")
+    assert iterations_in(recording.trace(last=900)) == list(range(11_101, 12_001))
+    assert min(ends_read) >= 11_101
 
 
 def followed(trainer, length, period, **options):
@@ -69,13 +71,13 @@ def followed(trainer, length, period, **options):
     return recording, looks
 
 
-def test_following_gives_every_row_once_and_reads_only_the_new_ones(rows_read):
-    trainer, costs = Engine(idle), []
-    trainer.add_event_handler(Events.ITERATION_STARTED(every=300), lambda: costs.append(sum(rows_read)))
+def test_following_gives_every_row_once_and_reads_only_the_new_ones(ends_read):
+    trainer = Engine(idle)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=2400), ends_read.clear)
     recording, looks = followed(trainer, 2400, 300, fold=False)
+    assert min(ends_read) >= 2100
     assert [line for look in looks for line in look] == recording.trace(all=True).split("\n")
     assert iterations_in("\n".join(looks[3])) == list(range(901, 1201))
-    assert costs[-1] - costs[-3] < 2 * (costs[3] - costs[1])
 
 
 def test_a_look_shows_what_folding_held_back():
