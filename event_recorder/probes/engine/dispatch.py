@@ -78,6 +78,8 @@ class _Call:
         self.first, self.others = split_arguments(loop.engine, args)
         self.arguments = self.first + self.others
         self.filtered = split_filter(function)
+        if self.filtered is not None and event.is_builtin:  # Ignite's copy of the event takes far longer to look up
+            self.filtered = self.filtered._replace(event=event.event)
         self.function = function if self.filtered is None else self.filtered.handler
         attachment = _introduce(loop, event, entry)
         self.site_id = attachment.site.id if attachment else 0
@@ -120,7 +122,10 @@ def fire_event(_: Original, engine: Engine, event_name: object, event_args: Argu
     iteration = state.iteration + 1 if event.is_fetch else state.iteration
     if iteration != loop.iteration or state.epoch != loop.epoch:
         loop.advance(state.epoch, iteration)
-    if event.begins is not None and iteration != loop.planned and lane.place == loop.place and loop.running:
+    place = lane.place
+    is_from_loop = place == loop.place and loop.running
+    begins = event.begins if is_from_loop else None
+    if begins is not None and iteration != loop.planned:
         loop.plan_step()
     elif event_name is _EPOCH_BEGINS:
         loop.plan_epoch()
@@ -128,24 +133,23 @@ def fire_event(_: Original, engine: Engine, event_name: object, event_args: Argu
     handlers = engine._event_handlers[event_name]
     if handlers or event.moment or loop.observers:
         arguments = loop, event, handlers, event_args, event_kwargs
-        closes = not (event.is_followed and loop.running and lane.place == loop.place)
-        is_plain = not loop.schedule.is_detailed and (event.is_followed or loop.doing is not None)
-        if loop.watch is None or is_plain:
+        closes = not (is_from_loop and event.is_followed)
+        if loop.watch is None or (not loop.schedule.is_detailed and (event.is_followed or loop.doing is not None)):
             lane.call(event.site_id, _dispatch, arguments, closes)
         else:
             lane.call(event.site_id, loop.watch.during, (_dispatch, arguments), closes)
     else:
-        record = _pack_head(perf_counter(), event.site_id, lane.place + POINT)  # `lane.point`, without the calls
+        record = _pack_head(perf_counter(), event.site_id, place + POINT)  # `lane.point`, without the calls
         try:
             stream.write(record)
         except ValueError as error:
             stream.overflow(record, error)
-    if event.begins is not None and loop.running and lane.place == loop.place:
+    if begins is not None:
         if not (engine.should_terminate or engine.should_terminate_single_epoch or engine.should_interrupt):
-            event.begins(loop)
+            begins(loop)
         elif engine.should_interrupt:
-            loop.history.resumes_with = event.begins
-    elif loop.is_adopted and event.name in _LAST_EVENTS and lane.place == loop.place:
+            loop.history.resumes_with = begins
+    elif loop.is_adopted and is_from_loop and event.name in _LAST_EVENTS:
         loop.leave()
 
 
@@ -162,6 +166,7 @@ def end_call(loop: Loop, error: BaseException | None) -> None:
 def _dispatch(loop: Loop, event: _Event, handlers: list[Entry], extra: Arguments, keywords: Keywords) -> None:
     __tracebackhide__ = True
     lane, calls, watch, observers = loop.lane, loop.calls, loop.watch, loop.observers
+    is_looking = watch is not None and watch.is_looking
     for observer in observers:
         observer.before_event(loop, event.name)
     for entry in handlers:
@@ -178,13 +183,12 @@ def _dispatch(loop: Loop, event: _Event, handlers: list[Entry], extra: Arguments
                 lane.point(call.site_id, SKIPPED)
                 continue
             function, arguments = _under_observers, (loop, name, event.name, function, arguments)
-        # The next handler's record, or the event's end, ends this call.
-        if watch is not None and watch.is_looking:
-            lane.call(call.site_id, watch.call, (call.actor, function, arguments), False)
-        elif watch is not None and call.actor.may_write and call.actor.is_watched_in_plain_steps(loop.schedule.steps):
-            lane.call(call.site_id, watch.during, (watch.call, (call.actor, function, arguments)), False)
-        else:
-            lane.call(call.site_id, function, arguments, False)
+        if watch is not None:
+            if is_looking:
+                function, arguments = watch.call, (call.actor, function, arguments)
+            elif call.actor.may_write and call.actor.is_watched_in_plain_steps(loop.schedule.steps):
+                function, arguments = watch.during, (watch.call, (call.actor, function, arguments))
+        lane.call(call.site_id, function, arguments, False)  # the next handler's record, or the event's end, ends it
     if event.moment or observers:
         lane.close()
         if event.moment:
