@@ -17,6 +17,9 @@ from event_recorder.runtime.rows import Once
 from event_recorder.runtime.schedule import Schedule
 from event_recorder.schema import Row
 
+#: A metric's name, and its value's id and text.
+MetricMark = tuple[str, int, str]
+
 
 @dataclass
 class EngineHistory:
@@ -40,6 +43,8 @@ class EngineHistory:
     incident_sizes: dict[str, list[float]] = field(default_factory=dict)
     blind_spots: Once = field(default_factory=lambda: Once("blind_spots"))
     metric_objects: Once = field(default_factory=lambda: Once("metric_objects"))
+    #: The metrics that its own runs have left in its state.
+    measured: set[MetricMark] = field(default_factory=set)
     #: Witnesses of the outputs' graphs that are still alive, by path.
     graphs: dict[str, weakref.WeakSet[object]] = field(default_factory=dict)
 

@@ -11,6 +11,7 @@ import numpy as np
 from event_recorder.text import plural
 from event_recorder.trace.wording import number
 from event_recorder.views.metrics import direction, without_class
+from event_recorder.views.runs import thinned_trainings
 from event_recorder.views.series import Series, loss_series, metric_series, norm_series, output_series, rate_series
 from event_recorder.views.tables import Tables
 
@@ -62,8 +63,9 @@ def _of_steps(series: Series) -> Facts:
         "engine": series.last_run.engine,
         **_facts(series),
         "window": series.window,
-        "first_mean": series.curve[: series.window].mean(),
+        "first_mean": series.first_mean,
         "last_mean": series.final_mean,
+        "has_gaps": series.has_gaps,
         "first_nonfinite_iteration": int(broken[0]) if len(broken) else None,
     }
 
@@ -73,6 +75,7 @@ def _of_metric(tables: Tables, series: Series) -> Facts:
     name = without_class(series.name)
     better = direction(tables, series.last_run.engine_id, name) or _direction_by_name(name)
     best = {"lower": "lowest", "higher": "highest"}.get(better or "")
+    facts["is_sampled"] = series.last_run in thinned_trainings(tables)
     return facts | {"best": best and facts[best], "best_iteration": best and facts[f"{best}_iteration"]}
 
 
@@ -116,8 +119,10 @@ def _step_cells(facts: Facts) -> tuple[str, str]:
         remark = f"first non-finite at iteration {facts['first_nonfinite_iteration']}"
     elif facts["window"] >= _FEWEST_TO_AVERAGE and facts["lowest"] != facts["highest"]:
         count = f"{facts['window']:,}"
-        remark = f"the first {count} values average {number(facts['first_mean'])}, "
+        remark = f"the first {count} steps average {number(facts['first_mean'])}, "
         remark += f"the last {count} average {number(facts['last_mean'])}"
+        if facts["has_gaps"]:
+            remark += f"; only {facts['count']:,} steps have a value"
     return _first_to_last(facts), remark
 
 
@@ -125,7 +130,8 @@ def _metric_cells(metric: Facts) -> tuple[str, str]:
     if math.isnan(metric["lowest"]):
         return "latest nan", "never a number"
     shown = ["best"] if metric["best"] is not None else ["lowest", "highest"]
-    remarks = [f"{word} {_extreme(metric, word)}" for word in shown if metric["count"] > 1]
+    recorded = " recorded" if metric["is_sampled"] else ""
+    remarks = [f"{word}{recorded} {_extreme(metric, word)}" for word in shown if metric["count"] > 1]
     return f"latest {number(metric['last'])}", ", ".join(remarks)
 
 

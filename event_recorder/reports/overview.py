@@ -24,6 +24,7 @@ from event_recorder.views.incidents import Incident, incidents
 from event_recorder.views.outcome import errors, outcome
 from event_recorder.views.progress import Progress, progress
 from event_recorder.views.runs import blind_spots
+from event_recorder.views.series import course
 from event_recorder.views.tables import IN_ENGINE, RUN, Row, Tables, each_process, grouped, main_process
 from event_recorder.views.times import PARTS, device_time, epoch_times, handler_costs
 from event_recorder.views.where import lines_of, where
@@ -98,8 +99,8 @@ def _gradients(tables: Tables) -> Summary | None:
     measured = [row for row in rows if row.peak is not None and not math.isnan(row.peak)]
     clipped = clipped_norms(tables)
     return {
-        "parameters": len(rows),
-        "trainable": len(trainable),
+        "parameters": _count_parameters(rows),
+        "trainable": _count_parameters(trainable),
         "frozen": len(frozen),
         "steps": sum(max(row.steps for row in own) for own in grouped(rows, "optimizer_id").values()),
         "without_gradient": [name(row) for row in trainable if not row.received],
@@ -110,6 +111,11 @@ def _gradients(tables: Tables) -> Summary | None:
             {"parameter": name(row), "peak": row.peak} for row in sorted(measured, key=lambda row: -row.peak)[:3]
         ],
     }
+
+
+def _count_parameters(rows: list[Row]) -> int:
+    """Two optimizers may hold the same one. Outside a model, a name is only a position in its optimizer."""
+    return len({(row.model or row.optimizer_id, row.parameter) for row in rows})
 
 
 def _errors(processes: list[Tables]) -> list[Summary]:
@@ -124,6 +130,7 @@ def incident_facts(incident: Incident, tables: Tables) -> Summary:
     return {
         **{name: getattr(incident.at, name) for name in ("engine", "epoch", "iteration", "value", "usual")},
         "rank": tables.manifest.global_rank if tables.manifest.world_size > 1 else None,
+        "run": course(tables).label(incident.run) or None,
         "kind": incident.kind,
         "size": incident.size,
         "text": str(incident),
@@ -257,7 +264,8 @@ def incident_cells(row: Summary, most_indices: int = 4) -> list[str]:
     rank = "" if row["rank"] is None else f" on rank {row['rank']}"
     samples = f"samples {listing(map(str, row['indices']), most_indices)}" if row["indices"] else ""
     saved = "saved" if row["saved"] else ""
-    return [f"{row['engine']}{rank}, iteration {row['iteration']}", row["text"], samples, saved]
+    place = [f"{row['engine']}{rank}", row["run"], f"iteration {row['iteration']}"]
+    return [", ".join(filter(None, place)), row["text"], samples, saved]
 
 
 def _checkpoint_lines(checkpoints: list[dict[str, Any]]) -> list[str]:

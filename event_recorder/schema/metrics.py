@@ -12,7 +12,10 @@ MAIN = (
         "metrics",
         Channel.OUTPUT,
         "Number in `state.metrics` at the end of an epoch, or changed by the end of the run",
-        (Column("name", "text", "Its key; `recall[2]` for one of up to 1,000 values for each class"),),
+        (
+            Column("name", "text", "Its key; `recall[2]` for one of up to 1,000 values for each class"),
+            Column("carried", "bool", "It was put there between runs, so this run did not measure it"),
+        ),
         (Column("value", "float", "Its value"),),
         grouped=True,
         trace=BY_FUNCTION,

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Literal
 
 import numpy as np
@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 from event_recorder.views import runs
 from event_recorder.views.curves import Curve, joined
 from event_recorder.views.runs import EngineRun
-from event_recorder.views.tables import RUN, Row, Tables, view
+from event_recorder.views.tables import IN_ENGINE, RUN, Row, Tables, view
 
 _CLASS_INDEX = re.compile(r"\[\d+\]$")
+_SETS_METRIC = pc.starts_with(pc.field("key").cast("string"), "metrics.") & pc.field("after_number").is_valid()
 
 
 def without_class(name: str) -> str:
@@ -23,8 +24,28 @@ def without_class(name: str) -> str:
 
 @view
 def epoch_metrics(tables: Tables) -> dict[EngineRun, dict[str, Curve]]:
-    """What `state.metrics` held at the end of each epoch and run, by run and name."""
-    return runs.curves_by_run(tables, "metrics", "name", "value")
+    """By run and name: what it left in `state.metrics` at the end of each epoch, or its caller added to that."""
+    is_measured = IN_ENGINE & ~pc.coalesce(pc.field("carried"), pc.scalar(False))
+    found = runs.curves_by_run(tables, "metrics", "name", "value", is_measured)
+    for run, name, curve in _added_by_callers(tables):
+        found.setdefault(run, {}).setdefault(name, curve)
+    return found
+
+
+def _added_by_callers(tables: Tables) -> Iterator[tuple[EngineRun, str, Curve]]:
+    """Such as a perplexity that a handler works out from the loss of the evaluation that it has just run."""
+    ended: dict[tuple[int, int | None], list[tuple[int, EngineRun]]] = {}
+    for run in runs.engine_runs(tables):
+        if run.nested and run.start and run.end:
+            ended.setdefault((run.engine_id, run.start.root_iteration), []).append((run.end.seq, run))
+    if not ended:
+        return
+    chosen = _SETS_METRIC & (pc.field("engine_id") != pc.field("target_engine_id"))
+    columns = ["target_engine_id", "key", "after_number"]
+    for row in tables.rows("state_changes", columns, chosen, target_engine_id={engine for engine, _ in ended}):
+        if earlier := [run for seq, run in ended.get((row.target_engine_id, row.root_iteration), ()) if seq < row.seq]:
+            point = (row.seq, earlier[-1].last_iteration, row.after_number)
+            yield earlier[-1], row.key.removeprefix("metrics."), Curve(*(np.array([number]) for number in point))
 
 
 @view
@@ -42,9 +63,8 @@ def metrics(tables: Tables) -> dict[EngineRun, dict[str, Curve]]:
 def _changes(tables: Tables) -> dict[tuple[EngineRun, str], Curve]:
     """What was written into the metrics of an outermost training, by its own handlers or by those of an evaluator."""
     training = {run.outermost for run in runs.main_runs(tables)}
-    is_metric = pc.starts_with(pc.field("key").cast("string"), "metrics.") & pc.field("after_number").is_valid()
     # What is set before the first iteration is a starting value, and no measurement.
-    chosen = is_metric & (pc.field("root_iteration") > 0)
+    chosen = _SETS_METRIC & (pc.field("root_iteration") > 0)
     by = [*RUN, "target_engine_id", "key"]
     pieces: dict[tuple[EngineRun, str], list[Curve]] = {}
     for key, rows in tables.groups("state_changes", by, ["seq", "root_iteration", "after_number"], chosen).items():

@@ -128,6 +128,13 @@ def trainings(tables: Tables) -> list[EngineRun]:
 
 
 @view
+def thinned_trainings(tables: Tables) -> list[EngineRun]:
+    """Those with plain steps, in which what a handler writes at every step is not recorded."""
+    thinned = {(row.engine_id, row.engine_run) for row in tables.totals("steps", RUN, ~pc.field("detailed"))}
+    return [training for training in trainings(tables) if training.key in thinned]
+
+
+@view
 def trainers(tables: Tables) -> set[int]:
     """The `engine_id` of each engine that trained."""
     return {training.engine_id for training in trainings(tables)}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from event_recorder.views import losses, metrics, optimizers, runs
-from event_recorder.views.curves import Curve, joined
+from event_recorder.views.curves import Curve, Ints, joined
 from event_recorder.views.gradients import gradient_norm
 from event_recorder.views.incidents import incidents
 from event_recorder.views.runs import EngineRun
@@ -50,13 +50,27 @@ class Series:
         return f"{label}, {self.run}" if self.run else label
 
     @property
+    def has_gaps(self) -> bool:
+        """Whether some of its steps have no value, as under thinning."""
+        return bool(len(self.curve) <= np.ptp(self.curve.iteration))
+
+    @property
+    def _steps(self) -> Ints:
+        """Each value's step, from 0. A nested training has many in one of the course's iterations."""
+        return self.curve.iteration - self.curve.iteration.min() if self.has_gaps else np.arange(len(self.curve))
+
+    @property
     def window(self) -> int:
-        """One batch's loss is noisy, so the start and the end of a series are means over this many values."""
-        return max(len(self.curve) // 10, 1)
+        """One batch's loss is noisy, so the start and the end of a series are means over so many steps."""
+        return max(int(self._steps.max() + 1) // 10, 1)
+
+    @property
+    def first_mean(self) -> float:
+        return self.curve[self._steps < self.window].mean()
 
     @property
     def final_mean(self) -> float:
-        return self.curve[-self.window :].mean()
+        return self.curve[self._steps > self._steps[-1] - self.window].mean()
 
 
 #: Some numbers of one run.
@@ -187,17 +201,20 @@ def _sources(tables: Tables) -> dict[EngineRun, Source]:
     for run, subject in metrics.subjects(tables).items():
         key = (runs.engine_labels(tables)[run.engine_id], course(tables).label(run) if runs.trainings(tables) else "")
         namesakes.setdefault(key, {}).setdefault(subject, []).append(run)
+    with_several = {engine for (engine, _), own in namesakes.items() if len(set(map(_data_name, own.values()))) > 1}
     found: dict[EngineRun, Source] = {}
     for (engine, _), by_subject in namesakes.items():
-        names = [
-            next((run.start.data for run in own if run.start and run.start.data), "") for own in by_subject.values()
-        ]
         seen: Counter[str] = Counter()
-        for name, own in zip(names, by_subject.values(), strict=True):
+        for own in by_subject.values():
+            name = _data_name(own)
             seen[name] += 1
             owner = f"{engine}#{seen[name]}" if seen[name] > 1 else engine
-            found |= dict.fromkeys(own, Source(owner, name if len(set(names)) > 1 else ""))
+            found |= dict.fromkeys(own, Source(owner, name if engine in with_several else ""))
     return found
+
+
+def _data_name(evaluations: list[EngineRun]) -> str:
+    return next((run.start.data for run in evaluations if run.start and run.start.data), "")
 
 
 @view

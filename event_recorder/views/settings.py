@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from event_recorder.views.optimizers import optimizer_classes, updates
+from event_recorder.views.curves import joined
+from event_recorder.views.optimizers import group_rates, is_rate_search, optimizer_classes, updates
 from event_recorder.views.runs import EngineRun
-from event_recorder.views.tables import Tables, view
+from event_recorder.views.tables import Row, Tables, view
 
 Setting = str | int | float | bool
 
@@ -36,9 +37,13 @@ Facts = dict[Subject, dict[str, str | None]]
 @view
 def facts(tables: Tables, until_seq: float | None = None) -> Facts:
     """The `context` table as it stood at a row, or by default each fact as first seen. A seed is one that was given."""
+    return _facts_in(tables.rows("context"), until_seq)
+
+
+def _facts_in(rows: list[Row], until_seq: float | None = None) -> Facts:
     found: Facts = {}
     numbers: dict[tuple[str, str], dict[int | None, int]] = {}
-    for row in tables.rows("context"):
+    for row in rows:
         if until_seq is not None and row.seq > until_seq:
             break
         ids = numbers.setdefault((row.kind, row.subject), {})
@@ -51,9 +56,11 @@ def facts(tables: Tables, until_seq: float | None = None) -> Facts:
 
 def settings(tables: Tables, training: EngineRun | None) -> dict[str, Setting]:
     """What the runs of a sweep may differ in, by name."""
-    found = {} if training is None else _of_training(tables, training)
+    steps = updates(tables).get(training.key) if training else None
+    optimizers = [] if steps is None else np.unique(steps.optimizer_id).tolist()
+    found = ({} if training is None else _of_training(tables, training)) | _of_optimizers(tables, optimizers)
     if tables.has("context"):
-        for name, value in _of_context(facts(tables)).items():
+        for name, value in _of_context(_facts_in(_context_of(tables, optimizers))).items():
             found.setdefault(name, value)
     return found
 
@@ -67,13 +74,35 @@ def _of_training(tables: Tables, training: EngineRun) -> dict[str, Setting]:
     first_step = training.where & (pc.field("iteration") == training.first_iteration)
     if leaf := tables.first("tensors", ["shape"], first_step & has_rows, source="batch"):
         found["batch_size"] = leaf.shape[0]
-    if steps := updates(tables).get(training.key):
-        classes = (optimizer_classes(tables)[optimizer_id] for optimizer_id in np.unique(steps.optimizer_id))
-        found["optimizer"] = "+".join(dict.fromkeys(classes))
-        # The peak, as a warm-up begins near zero and a decay ends there.
-        if not np.isnan(steps.lr).all():
-            found["lr"] = float(np.nanmax(steps.lr))
     return found
+
+
+def _of_optimizers(tables: Tables, optimizers: list[int]) -> dict[str, Setting]:
+    """Each one's rate is its peak over all the runs that it stepped in, as a warm-up begins near zero."""
+    if not optimizers:
+        return {}
+    classes = dict.fromkeys(optimizer_classes(tables)[optimizer_id] for optimizer_id in optimizers)
+    found: dict[str, Setting] = {"optimizer": "+".join(classes)}
+    for position, optimizer_id in enumerate(optimizers):
+        by_run = group_rates(tables).get((optimizer_id, 0), {})
+        trained = [rates for run, rates in by_run.items() if not is_rate_search(tables, run)]
+        if rates := joined(trained or by_run.values()):
+            found[_prefix_of(position) + "lr"] = float(rates.values.max())
+    return found
+
+
+def _context_of(tables: Tables, optimizers: list[int]) -> list[Row]:
+    """Without the optimizers of other trainings and their schedulers. The optimizers come in the order of their ids."""
+    others = optimizer_classes(tables).keys() - set(optimizers)
+    left_out = {("optimizer", optimizer_id) for optimizer_id in others}
+    if others:
+        left_out |= {("scheduler", row.scheduler_id) for row in tables.rows("schedulers", optimizer_id=others)}
+    rows = [row for row in tables.rows("context") if (row.kind, row.subject_id) not in left_out]
+    return sorted(rows, key=lambda row: row.subject_id if row.kind == "optimizer" else 0)
+
+
+def _prefix_of(position: int) -> str:
+    return f"optimizer{position + 1}." if position else ""
 
 
 def _of_context(known: Facts) -> dict[str, Setting]:
@@ -83,8 +112,8 @@ def _of_context(known: Facts) -> dict[str, Setting]:
     found: dict[str, Setting] = {"scheduler": "+".join(schedulers) or "none"}
     for subject in (subject for subject in known if subject.kind != "code"):
         prefix = ""
-        if subject in optimizers[1:]:
-            prefix = f"optimizer{optimizers.index(subject) + 1}."
+        if subject in optimizers:
+            prefix = _prefix_of(optimizers.index(subject))
         elif subject.kind in ("scheduler", "rng") and subject.name != "torch":
             prefix = f"{subject.name}."
         for name, value in known[subject].items():

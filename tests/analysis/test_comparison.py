@@ -92,3 +92,33 @@ def test_a_name_that_is_used_again_leaves_the_earlier_recording_as_it_was(tmp_pa
 def test_a_bad_name_or_tag_is_refused(options):
     with pytest.raises(er.SettingError), er.record(**options):
         pass
+
+
+def settings_of(train):
+    other = recorded(lambda: Lab(lr=7).fit(1))
+    return compare([recorded(train), other], check=False).iloc[0]
+
+
+def test_the_rate_is_the_peak_of_a_training_that_a_loop_drives():
+    def train():
+        lab = Lab(lr=0.04)
+        for _ in range(3):
+            lab.fit(1)
+            lab.optimizer.param_groups[0]["lr"] /= 2
+
+    assert settings_of(train).lr == 0.04
+
+
+def test_the_settings_are_those_of_the_last_trainings_optimizers():
+    def train():
+        net = Net()
+        first = torch.optim.SGD(net.parameters(), 0.01, momentum=0.9)
+        scheduler = torch.optim.lr_scheduler.StepLR(first, 1)
+        Lab(net, first).each_epoch(lambda: scheduler.step()).fit(1)
+        Lab(net, torch.optim.SGD(net.parameters(), 0.03, weight_decay=0.5)).fit(1)
+
+    assert settings_of(train).dropna().filter(regex="lr|momentum|decay|cheduler").to_dict() == {
+        "lr": 0.03,
+        "weight_decay": 0.5,
+    }
+    assert "4 parameters over 24 steps" in recorded(train).show()

@@ -29,7 +29,7 @@ def test_show_leads_with_losses_and_the_latest_and_best_metrics(cli):
     recording = scored(dice=[0.2, 0.9, 0.7], dice_loss=[0.8, 0.1, 0.3], q=[2, 3, 1], broken=[float("nan")] * 3)
     first_section = " ".join(recording.show().split("\n\n")[1].split())
     for expected in (
-        "Learning Loss trainer: total_loss 60 -> 1 the first 6 values average 57.5, the last 6 average 3.5",
+        "Learning Loss trainer: total_loss 60 -> 1 the first 6 steps average 57.5, the last 6 average 3.5",
         "Output trainer: lr 0.5 Metric",
         "dice latest 0.7 best 0.9 at iteration 40",
         "dice_loss latest 0.3 best 0.1 at iteration 40",

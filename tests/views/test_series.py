@@ -117,3 +117,70 @@ def test_a_training_inside_another_engine_has_its_loss():
 
     (points,) = series_of(recorded(folds), loss_series).values()
     assert [iteration for iteration, _ in points] == [1, 1, 2, 2]
+
+
+def test_a_metric_that_a_handler_adds_after_an_evaluation_belongs_to_that_evaluation():
+    def train():
+        evaluator, lab = scorer(), Lab()
+        val_loader, test_loader = [torch.tensor(0.0)], [torch.tensor(9.0)]
+
+        def validate():
+            val_loader[0] += 1
+            metrics = evaluator.run(val_loader).metrics
+            metrics["double"] = 2 * metrics["score"]
+
+        lab.each_epoch(validate).fit(3)
+        evaluator.run(test_loader)
+
+    assert series_of(recorded(train)) == {
+        "evaluator on val_loader: score": [(12, 1), (24, 2), (36, 3)],
+        "evaluator on val_loader: double": [(12, 2), (24, 4), (36, 6)],
+        "evaluator on test_loader: score": [(36, 9)],
+    }
+
+
+def test_a_metric_that_the_script_adds_between_runs_is_not_the_next_runs_and_a_constant_is():
+    def train():
+        evaluator = Engine(lambda engine, batch: engine.state.metrics.update(count=1))
+        for score in range(3):
+            evaluator.run([0]).metrics["late"] = float(score)
+
+    assert series_of(recorded(train)) == {f"evaluator: count, run {run}": [(1, 1)] for run in (1, 2, 3)}
+
+
+def test_an_evaluators_data_keeps_its_name_through_a_continued_training():
+    def train():
+        evaluator, lab = scorer(), Lab()
+        val_loader, test_loader = [torch.tensor(0.0)], [torch.tensor(9.0)]
+        lab.each_epoch(lambda: val_loader[0].add_(1), lambda: evaluator.run(val_loader))
+        lab.fit(2)
+        lab.fit(2)
+        evaluator.run(test_loader)
+
+    scores = analysis.compare([recorded(train)], check=False).filter(like="score")
+    assert scores.iloc[0].to_dict() == {"val_loader.score": 4, "test_loader.score": 9}
+
+
+def test_a_thinned_output_is_averaged_over_the_same_steps_as_the_loss_and_says_that_it_has_gaps():
+    class Counting(Lab):
+        def iterate(self, engine, batch):
+            return super().iterate(engine, batch) | {"count": float(engine.state.iteration)}
+
+    def train():
+        lab = Counting()
+        lab.on(Events.ITERATION_COMPLETED)(lambda engine: engine.state.metrics.update(error=-engine.state.iteration))
+        lab.fit(1, batches(600))
+
+    lines = {line.split()[0]: line for line in recorded(train, every="auto:256").show().splitlines() if line}
+    assert lines["Output"].endswith("the last 60 average 600; only 112 steps have a value")
+    assert "have a value" not in lines["Loss"]
+    assert "best recorded -600 at iteration 600" in lines["Metric"]
+
+
+def test_an_incident_says_in_which_training_it_was():
+    def train():
+        lab = Lab()
+        lab.fit(1)
+        lab.fit(1, batches(scale=float("nan")))
+
+    assert "lab, run 2, iteration 1 " in recorded(train).show()

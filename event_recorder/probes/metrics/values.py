@@ -9,8 +9,17 @@ import torch
 from event_recorder.identity import is_a
 from event_recorder.introspect.python.objects import field
 from event_recorder.introspect.python.values import items_of
-from event_recorder.introspect.torch.tensors import is_array, is_tensor, plain, scalar, shape_of, unobserved
+from event_recorder.introspect.torch.tensors import (
+    host_number,
+    is_array,
+    is_tensor,
+    plain,
+    scalar,
+    shape_of,
+    unobserved,
+)
 from event_recorder.probes.emit import emit_values
+from event_recorder.probes.engines import MetricMark
 from event_recorder.probes.hooks import Probe
 from event_recorder.probes.run import Run
 from event_recorder.runtime.stream import Site
@@ -20,8 +29,8 @@ _MOST_CLASSES = 1000
 
 
 @lru_cache(maxsize=64)
-def _site(names: tuple[str, ...]) -> Site:
-    return Site("metrics", *({"name": name} for name in names))
+def _site(names: tuple[str, ...], carried: frozenset[str]) -> Site:
+    return Site("metrics", *({"name": name, "carried": name in carried} for name in names))
 
 
 class Metrics(Probe):
@@ -31,6 +40,14 @@ class Metrics(Probe):
         super().__init__(run)
         #: What tells whether each has changed: its text, or the identity of a tensor on a device.
         self._written: dict[str, str | int] = {}
+        #: Ignite never clears the dict, so what the program adds after a run is still there in the next.
+        self._carried: set[MetricMark] = set()
+
+    def run_started(self) -> None:
+        self._carried = self._marks() - self.run.history.measured
+
+    def run_ended(self, outcome: str) -> None:
+        self.run.history.measured = self._marks() - self._carried
 
     def epoch_ended(self) -> None:
         self._write(unless={})
@@ -39,18 +56,24 @@ class Metrics(Probe):
         self._write(unless=self._written)
 
     def _write(self, unless: dict[str, str | int]) -> None:
-        metrics = field(self.run.engine.state, "metrics")
-        if not is_a(metrics, dict):
-            return
         self._written = {}
         changed = {}
-        for key, value in list(dict.items(metrics)):
+        for key, value in self._items():
             for name, number in _numbers(str(key), value):
                 self._written[name] = repr(number) if type(number) is float else id(value)
                 if self._written[name] != unless.get(name):
                     changed[name] = number
         if changed:
-            emit_values(_site(tuple(changed)), list(changed.values()))
+            carried = frozenset(name for name, *_ in self._carried & self._marks())
+            emit_values(_site(tuple(changed), carried), list(changed.values()))
+
+    def _items(self) -> list[tuple[object, object]]:
+        metrics = field(self.run.engine.state, "metrics")
+        return list(dict.items(metrics)) if is_a(metrics, dict) else []
+
+    def _marks(self) -> set[MetricMark]:
+        numbers = ((key, value, host_number(value)) for key, value in self._items())
+        return {(str(key), id(value), repr(number)) for key, value, number in numbers if number is not None}
 
 
 @unobserved
