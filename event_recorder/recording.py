@@ -97,13 +97,11 @@ class Recording(Reader):
     count = assertions.count
     outline = outline.outline
     assert_count = assertions.assert_count
+    assert_never = assertions.assert_never
     assert_order = order.assert_order
     assert_followed_by = order.assert_followed_by
     assert_gradients_finite = gradients.assert_gradients_finite
     assert_gradients_flow = gradients.assert_gradients_flow
-
-    def assert_never(self, selector: object) -> None:
-        self.assert_count(selector, 0)
 
     def assert_parameters_changed(self, *name_patterns: str, epoch: Counts = None, engine: object = None) -> None:
         """Each matching parameter (by default, each trainable one) changed in each chosen epoch, or else in any."""

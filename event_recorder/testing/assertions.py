@@ -1,5 +1,6 @@
 """Assertions on how often something occurred."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -51,6 +52,16 @@ def assert_count(
         text, row = _where_found(rows, n)
         lines += [*text, *rows_around(matcher.process(row.process), row.seq, [selector.table])]
     raise failure(*lines, *matcher.background(matcher.reader, [selector]))
+
+
+def assert_never(recording: Reader, selector: object) -> None:
+    """It does not occur. A handler that raised, or is still running, was called all the same."""
+    selector = as_selector(selector)
+    assert_count(recording, selector, 0)
+    columns = dict(selector.columns)
+    if selector.function == "handler" and columns.get("status") == "ran":
+        for status in ("raised", "unfinished"):
+            assert_count(recording, replace(selector, columns=tuple((columns | {"status": status}).items())), 0)
 
 
 def _miscounted(n: int, found: list[pd.DataFrame], scopes: pd.DataFrame) -> Violation | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 import pandas as pd
+import pyarrow.compute as pc
 
 from event_recorder.schema import Channel
 from event_recorder.storage.reader import Reader, to_pandas
@@ -30,6 +31,18 @@ def assert_gradients_finite(recording: Reader) -> None:
                 "Expected finite gradients.",
                 f"The first NaN or infinity was at {place(first)}, in {counts}.",
                 *rows_around(matcher.process(first.process), first.seq),
+            )
+    # Statistics are taken when an optimizer steps, and a careful script leaves that step out.
+    for process in matcher.processes:
+        tables = Tables(process, keeps=False)
+        broken = tables.first("objectives", [], ~pc.is_finite(pc.field("value")))
+        if not tables.first("optimizer_steps", [], pc.field("scale").is_valid()):  # a scaler lets them overflow
+            broken = broken or tables.first("nonfinite_origins", [], direction="backward")
+        if broken:
+            raise failure(
+                "Expected finite gradients.",
+                f"The backward pass at {place(broken)} met a NaN or an infinity, and no optimizer stepped with it.",
+                *rows_around(process, broken.seq),
             )
 
 

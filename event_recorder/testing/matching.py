@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from event_recorder import identity
@@ -83,7 +84,12 @@ class Matcher:
         for name, value in selector.columns:
             if name == "event":
                 self._require_event(str(value))
-            chosen &= is_among(name, value) if isinstance(value, Numbers) else pc.field(name) == value
+            if not isinstance(value, Numbers):
+                chosen &= pc.field(name) == value
+            elif name == "epoch" and (selector.function == "handler" or selector.engine is not None):
+                chosen &= self._epoch_filter(value)
+            else:
+                chosen &= is_among(name, value)
         if selector.function == "event":
             if isinstance(selector.subject, str):
                 self._require_event(selector.subject)
@@ -115,6 +121,12 @@ class Matcher:
 
     def _distinct(self, table: str, *columns: str) -> pd.DataFrame:
         return to_pandas(Tables(self.reader, keeps=False).arrow_totals(table, columns)).dropna()
+
+    def _epoch_filter(self, epochs: Numbers) -> pc.Expression:
+        """An evaluator is always in its own epoch 1, so the epoch that is meant is its trainer's."""
+        engines = Tables(self.reader, keeps=False).totals("runs", ["engine_id"], epochs=("epoch", "max"))
+        has_one = pc.field("engine_id").isin(pa.array([row.engine_id for row in engines if row.epochs == 1], "int64"))
+        return (has_one & is_among("root_epoch", epochs)) | (~has_one & is_among("epoch", epochs))
 
     def _require_event(self, name: str) -> None:
         if name not in BUILTIN_EVENTS:

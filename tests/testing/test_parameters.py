@@ -71,3 +71,22 @@ def test_without_training_there_is_nothing_to_look_at(recording):
     Engine(idle).run([0])
     with pytest.raises(AssertionError, match="nothing to look at"):
         recording.assert_parameters_frozen()
+
+
+@pytest.mark.parametrize("broken", [float("nan"), 0.0], ids=["loss", "gradient"])
+def test_gradients_are_not_finite_just_because_their_step_was_left_out(recording, broken):
+    weight = torch.nn.Parameter(torch.tensor(1.0))
+    optimizer = torch.optim.SGD([weight], 0.01)
+
+    def careful_step(engine, batch):
+        optimizer.zero_grad()
+        (weight * batch).sqrt().backward()
+        if weight.grad.isfinite():
+            optimizer.step()
+
+    trainer = Engine(careful_step)
+    trainer.run([1.0] * 5)
+    recording.assert_gradients_finite()
+    trainer.run([1.0, 1.0, broken, 1.0], epoch_length=4)
+    with pytest.raises(AssertionError, match="backward pass at epoch 1, iteration 3 of trainer met a NaN"):
+        recording.assert_gradients_finite()

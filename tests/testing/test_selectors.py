@@ -1,4 +1,5 @@
 import enum
+import functools
 import math
 
 import numpy as np
@@ -178,3 +179,40 @@ def test_an_order_keeps_to_its_engine_however_often_that_ran(recording, epochs, 
     recording.assert_order(handler(log_validation), handler(log_test), engine=trainer, each=each)
     with pytest.raises(AssertionError, match="did not occur after"):
         recording.assert_order(handler(log_validation), handler(log_test), engine=validator, each=each)
+
+
+def test_a_handler_that_raised_was_not_never_called(recording):
+    def upload():
+        raise ConnectionError
+
+    trainer = Engine(idle)
+    trainer.add_event_handler(Events.COMPLETED, upload)
+    with pytest.raises(ConnectionError):
+        trainer.run([0])
+    recording.assert_count(handler(upload), 0)
+    with pytest.raises(AssertionError, match=r"handler\(upload, status=raised\) never, but found it 1 time"):
+        recording.assert_never(handler(upload))
+
+
+@pytest.mark.parametrize(("inner_epochs", "expected"), [(1, [0, 1, 1]), (2, [2, 2, 0])])
+def test_an_evaluator_is_in_its_trainers_epoch_and_an_inner_training_in_its_own(recording, inner_epochs, expected):
+    def save():
+        pass
+
+    trainer, inner = Engine(idle), Engine(idle)
+    inner.add_event_handler(Events.EPOCH_COMPLETED, save)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED(after=1), lambda: inner.run([0], inner_epochs))
+    trainer.run([0], 3)
+    assert [recording.count(handler(save, epoch=epoch)) for epoch in (1, 2, 3)] == expected
+    assert [recording.count(step(engine=inner, epoch=epoch)) for epoch in (1, 2, 3)] == expected
+
+
+def test_a_function_selects_its_partials(recording):
+    def log(tag):
+        pass
+
+    trainer = Engine(idle)
+    for tag in "ab":
+        trainer.add_event_handler(Events.COMPLETED, functools.partial(log, tag=tag))
+    trainer.run([0])
+    recording.assert_count(handler(log), 2)

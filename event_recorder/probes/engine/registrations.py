@@ -4,7 +4,8 @@ import json
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import MethodType
+from functools import partial
+from types import FunctionType, MethodType
 
 from ignite.engine.engine import Engine
 from ignite.engine.events import EventsList
@@ -96,6 +97,8 @@ def _attachment_of(engine: Engine, event: object, entry: Entry, location: str | 
     for argument in entry[1]:
         if any("attach" in vars(kind) for kind in type(argument).__mro__):  # a logger passes itself to its handlers
             handler_ids.assign(handler, argument)
+    if type(handler) is partial and type(handler.func) is FunctionType:
+        handler_ids.assign(handler, handler.func)
     labels = {"event": event_name(event), **actor.labels, "location": location or definition(handler)}
     row = {**labels, "settings": _settings(handler), "roles": roles_of(handler), **filter_of(function)}
     row["duplicate_of"] = _duplicate_of(entry, engine._event_handlers.get(event, []))
