@@ -37,6 +37,7 @@ class Server:
             ]
 
     def close(self):
+        self._process.kill()  # closing its input would not do: a DataLoader's leftover worker holds that open too
         self._process.communicate()
 
 

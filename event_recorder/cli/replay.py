@@ -5,6 +5,7 @@ import os
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from event_recorder.cli.output import print_result
 from event_recorder.errors import RecorderError, SettingError, say
 from event_recorder.recording import Recording, load
 from event_recorder.reports import replay as report
-from event_recorder.storage.backups import Backups
+from event_recorder.storage.backups import Backups, Outputs
 from event_recorder.storage.saved import Plan, Result, SavedIncident
 from event_recorder.text import listing
 from event_recorder.views.incidents import Incident, incidents, saving_command
@@ -21,6 +22,10 @@ from event_recorder.views.runs import EngineRun, engine_names
 from event_recorder.views.tables import Tables, each_process
 
 _STDERR = 2
+#: A script also writes files shortly before its recording begins, and after it ends.
+_SLACK_NS = 10 * 10**9
+#: A spike may be the effect of one that came up to so many steps before.
+_AFTERMATH_STEPS = 8
 
 
 def run_replay(args: Namespace) -> int:
@@ -37,7 +42,9 @@ def run_replay(args: Namespace) -> int:
             f"replaying iteration {saved.iteration} of {saved.engine}, where {incident}. "
             "The script's own set-up runs again, with its savers disarmed"
         )
-        result = _launch(args, _plan(tables, incident, saved, args.pdb), folder)
+        plan = _plan(tables, incident, saved, args.pdb)
+        with _keeping_files(tables, plan, folder):
+            result = _launch(args, plan, folder)
         if args.pdb:
             return 0
         processes = each_process(Recording(folder / "replay"))
@@ -48,9 +55,11 @@ def run_replay(args: Namespace) -> int:
 
 
 def _choose(recording: Recording, engine: str | None, iteration: int | None) -> tuple[Tables, Incident, SavedIncident]:
-    """The worst of those that fit. Among equals the earliest is the cause."""
+    """The worst of those that fit, or the one that led to it. Among equals the earliest is the cause."""
     processes = each_process(recording)
     found = [(tables, one, one.saved) for tables in processes for one in incidents(tables) if one.saved]
+    if not found and processes[0].manifest.settings.get("save") == "incidents" and not any(map(incidents, processes)):
+        raise RecorderError("no step raised, turned non-finite or leapt; for other errors, see event-recorder check")
     if not found:
         command = saving_command(processes[0].manifest)
         raise RecorderError(f"no incident was saved in {recording.path}; this saves them: {command}")
@@ -61,7 +70,16 @@ def _choose(recording: Recording, engine: str | None, iteration: int | None) -> 
     if not fitting:
         steps = listing((f"iteration {saved.iteration} of {saved.engine}" for _, _, saved in found), 8)
         raise SettingError(f"that step was not saved; these were: {steps}")
-    return min(fitting, key=lambda each: (-each[1].size, each[1].at.timestamp))
+    chosen = min(fitting, key=lambda each: (-each[1].size, each[1].at.timestamp))
+    for earlier in sorted(fitting, key=lambda each: -each[1].at.seq):
+        if _led_to(earlier[1], chosen[1]):
+            chosen = earlier
+    return chosen
+
+
+def _led_to(cause: Incident, effect: Incident) -> bool:
+    steps_between = effect.at.iteration - cause.at.iteration
+    return cause.run is effect.run and effect.kind == "spike" and 0 < steps_between <= _AFTERMATH_STEPS
 
 
 def _plan(tables: Tables, incident: Incident, saved: SavedIncident, debugs: bool) -> Plan:
@@ -95,6 +113,23 @@ def _callers(tables: Tables, run: EngineRun) -> Iterator[list[str | None]]:
         parent = row.parent_seq
 
 
+@contextmanager
+def _keeping_files(tables: Tables, plan: Plan, scratch: Path) -> Iterator[None]:
+    """While the run is alive, a change to one of its outputs may well be its own."""
+    checkpoint_folders = [Path(path).parent for path in plan.protected[1:]]
+    folders = [] if tables.process.state == "alive" else [Path.cwd(), *checkpoint_folders]
+    (latest,) = tables.totals("events", [], timestamp=("timestamp", "max"))
+    ended = max(tables.manifest.ended_ns, latest.timestamp)
+    outputs = Outputs(folders, range(tables.manifest.started_ns - _SLACK_NS, ended + _SLACK_NS), scratch)
+    try:
+        yield
+    finally:
+        Backups(scratch).put_back()
+        aside = tables.reader.folder.path / "replaced"
+        if lost := outputs.put_back(aside):
+            say(f"put back {listing(map(str, lost))}, which changed during the replay; the changes are in {aside}")
+
+
 def _launch(args: Namespace, plan: Plan, folder: Path) -> Result:
     (folder / "plan.json").write_text(json.dumps(asdict(plan)))
     variables = {name: value for name, value in os.environ.items() if not name.startswith("IGNITE_DEV_DEBUG")}
@@ -105,10 +140,7 @@ def _launch(args: Namespace, plan: Plan, folder: Path) -> Result:
         "IGNITE_DEV_DEBUG_EVERY": "1",
         "IGNITE_DEV_DEBUG_REPLAY": str(folder / "plan.json"),
     }
-    try:
-        ended = launch(args.program, variables, stdout=_STDERR if args.json else None)
-    finally:
-        Backups(folder).put_back()
+    ended = launch(args.program, variables, stdout=_STDERR if args.json else None)
     if not (folder / "result.json").exists():
         raise RecorderError(f"the script ended with status {ended.status} before it reached a step of {plan.engine}")
     result = Result(**json.loads((folder / "result.json").read_bytes()))

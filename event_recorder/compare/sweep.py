@@ -59,7 +59,7 @@ def _read(name: str, processes: list[Tables]) -> Entry:
     entry = Entry(
         name,
         outcome(processes),
-        loss=None if loss is None else loss.final_mean,
+        loss=None if loss is None else loss.end.mean(),
         metrics={(one.source, one.name): float(one.curve.values[-1]) for one in series.metric_series(main)},
         tags={key: value for tables in processes for key, value in tables.manifest.tags.items()},
         settings={"processes": len(processes), **settings(main, training)},

@@ -42,6 +42,8 @@ class _Terms(TorchFunctionMode):
         self._terms: dict[Node, tuple[torch.Tensor, torch.Tensor]] = {}
         #: What is computed from parameters alone, such as a penalty, belongs to no sample, whatever its shape.
         self._of_parameters: ByIdentity[bool] = ByIdentity()
+        #: Where sequences are as long as the batch is large, their first axis may then be time.
+        self._has_swapped_axes = False
         self.shares: torch.Tensor | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -53,6 +55,8 @@ class _Terms(TorchFunctionMode):
                 self.shares = self._shares_in(root)
                 raise _Reached
         result = function(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.shape[:2] == (self._size, self._size):
+            self._has_swapped_axes |= result.layout is torch.strided and result.stride(0) < result.stride(1)
         if not isinstance(result, torch.Tensor) or result.grad_fn is None:
             return result
         operands = [tensor for _, tensor in tensors_in((args, kwargs))]
@@ -75,6 +79,8 @@ class _Terms(TorchFunctionMode):
         else:
             return None
         if not values.ndim or not (len(values) == self._size or self._is_flattened_batch(target)):
+            return None
+        if self._has_swapped_axes and values.shape[1:2] == (self._size,):
             return None
         rows: torch.Tensor = values.as_subclass(torch.Tensor).double().reshape(self._size, -1)
         if is_sum:

@@ -63,8 +63,9 @@ def _of_steps(series: Series) -> Facts:
         "engine": series.last_run.engine,
         **_facts(series),
         "window": series.window,
-        "first_mean": series.first_mean,
-        "last_mean": series.final_mean,
+        "first_mean": series.beginning.mean(),
+        "last_mean": series.end.mean(),
+        "values_in_last_mean": len(series.end),
         "has_gaps": series.has_gaps,
         "first_nonfinite_iteration": int(broken[0]) if len(broken) else None,
     }
@@ -114,16 +115,15 @@ def _extreme(facts: Facts, word: str) -> str:
 
 
 def _step_cells(facts: Facts) -> tuple[str, str]:
-    remark = ""
+    remarks = []
     if facts["first_nonfinite_iteration"] is not None:
-        remark = f"first non-finite at iteration {facts['first_nonfinite_iteration']}"
-    elif facts["window"] >= _FEWEST_TO_AVERAGE and facts["lowest"] != facts["highest"]:
-        count = f"{facts['window']:,}"
-        remark = f"the first {count} steps average {number(facts['first_mean'])}, "
-        remark += f"the last {count} average {number(facts['last_mean'])}"
-        if facts["has_gaps"]:
-            remark += f"; only {facts['count']:,} steps have a value"
-    return _first_to_last(facts), remark
+        remarks.append(f"first non-finite at iteration {facts['first_nonfinite_iteration']}")
+    elif facts["values_in_last_mean"] >= _FEWEST_TO_AVERAGE and facts["lowest"] != facts["highest"]:
+        first, last, count = number(facts["first_mean"]), number(facts["last_mean"]), f"{facts['window']:,}"
+        remarks.append(f"the first {count} steps average {first}, the last {count} average {last}")
+    if facts["has_gaps"]:
+        remarks.append(f"only {facts['count']:,} steps have a value")
+    return _first_to_last(facts), "; ".join(remarks)
 
 
 def _metric_cells(metric: Facts) -> tuple[str, str]:

@@ -24,11 +24,12 @@ _WHY_NOT = (
 
 def summarise(saved: SavedIncident, recorded: Tables, replayed: Tables, result: Result) -> Summary:
     """As plain values, for `--json`."""
-    step = {"engine_id": saved.engine_id, "engine_run": saved.engine_run, "iteration": saved.iteration}
+    step: dict[str, Any] = {"engine_id": saved.engine_id, "engine_run": saved.engine_run, "iteration": saved.iteration}
     last_run = next(run for run in reversed(engine_runs(replayed)) if run.engine == saved.engine)
     again: dict[str, Any] = step | {"engine_id": last_run.engine_id, "engine_run": last_run.engine_run}
     passes = replayed.rows("objectives", **again)
     loss = passes[saved.passes - 1].value if 0 < saved.passes <= len(passes) else None
+    later_passes = list(zip(passes, recorded.rows("objectives", **step), strict=False))[saved.passes :]
     recorded_error, replayed_error = _error(recorded, step), _error(replayed, again)
 
     reproduced = _are_identical(loss, saved.scaled_loss)
@@ -45,6 +46,7 @@ def summarise(saved: SavedIncident, recorded: Tables, replayed: Tables, result: 
         "replayed_loss": _unscaled(loss, saved),
         "reproduced": reproduced,
         "caveat": saved.caveat,
+        "later_passes_differ": not all(_are_identical(now.value, then.value) for now, then in later_passes),
         "samples": _samples(saved, result),
         "indices": saved.indices,
         "origin": origin and origin_text(vars(origin)),
@@ -101,6 +103,8 @@ def _ordinary_layers(recorded: Tables, saved: SavedIncident) -> list[Row]:
 
 def describe(summary: Summary) -> Iterator[str]:
     yield from ("", printable(_verdict(summary)))
+    if summary["reproduced"] and summary["later_passes_differ"]:
+        yield "The step's later backward passes differ, as the optimizer that stepped before them has lost its history."
     sections = {
         "Samples, the worst first": _sample_lines(summary),
         "Where it began": [summary["origin"]] if summary["origin"] else [],

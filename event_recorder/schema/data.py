@@ -41,7 +41,7 @@ EVIDENCE = (
     Table(
         "batch_indices",
         Channel.DATA,
-        "Batch from a `DataLoader` whose step was an incident or was asked for, or which could not be fetched",
+        "Batch from a `DataLoader` whose step was an incident or was asked for, or on which a fetch or a metric raised",
         (
             Column("reason", "text", "`requested`, `fetch`, or the kind of incident"),
             Column("count", "int", "How many indices the sampler gave"),

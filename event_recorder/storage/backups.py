@@ -1,12 +1,24 @@
-"""Files as they were before a replay. The script's processes note them, and the command puts them back."""
+"""Files as they were before a replay, which the command puts back."""
 
 import json
+import os
 import shutil
+import stat
 import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+
+#: A run's outputs are sought among so many files, and copied from the smallest up to so many bytes in all.
+_MOST_FILES, _MOST_BYTES = 20_000, 256 * 10**6
+#: The user may edit these during a replay, as during the run.
+_EDITED_BY_HAND = (".py", ".ipynb", ".sh", ".md", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 
 
 class Backups:
+    """Of the files that the script's processes are seen to be about to change."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._list = folder / "backups.jsonl"
@@ -32,3 +44,47 @@ class Backups:
             if copy is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(copy, path, follow_symlinks=False)
+
+
+class Outputs:
+    """Copies of the files that a run wrote. Native code and subprocesses can write over them again, unseen."""
+
+    def __init__(self, folders: Iterable[Path], written_ns: range, scratch: Path) -> None:
+        sizes = {}
+        for path in islice(_files_in(folders), _MOST_FILES):
+            with suppress(OSError):
+                if (status := path.lstat()).st_mtime_ns in written_ns and stat.S_ISREG(status.st_mode):
+                    sizes[path] = status.st_size
+        self._copies: dict[Path, Path] = {}
+        room = _MOST_BYTES
+        for path in sorted(sizes, key=sizes.__getitem__):
+            if (room := room - sizes[path]) >= 0:
+                with suppress(OSError):
+                    self._copies[path] = Path(shutil.copy2(path, scratch / uuid.uuid4().hex))
+
+    def put_back(self, aside: Path) -> list[Path]:
+        """Returns those that had lost something. What they held goes `aside`, as another program may be its author."""
+        lost = [path for path, copy in self._copies.items() if not _begins_with(path, copy.read_bytes())]
+        for path in lost:
+            if path.exists():
+                aside.mkdir(exist_ok=True)
+                shutil.copy2(path, aside / f"{uuid.uuid4().hex[:8]}-{path.name}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(self._copies[path], path)
+        return lost
+
+
+def _begins_with(path: Path, content: bytes) -> bool:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return file.read(len(content)) == content
+    return False
+
+
+def _files_in(folders: Iterable[Path]) -> Iterator[Path]:
+    """Breadth first, as logs lie nearer the top than data. Hidden folders and recordings are left out."""
+    pending = list(dict.fromkeys(folders))
+    for folder in islice(pending, _MOST_FILES):
+        _, inner, names = next(os.walk(folder), (None, [], []))
+        if not any(name.startswith("manifest-") for name in names):
+            yield from (folder / name for name in names if not name.endswith(_EDITED_BY_HAND))
+            pending += [folder / name for name in inner if not name.startswith((".", "__"))]

@@ -65,12 +65,12 @@ class Series:
         return max(int(self._steps.max() + 1) // 10, 1)
 
     @property
-    def first_mean(self) -> float:
-        return self.curve[self._steps < self.window].mean()
+    def beginning(self) -> Curve:
+        return self.curve[self._steps < self.window]
 
     @property
-    def final_mean(self) -> float:
-        return self.curve[self._steps > self._steps[-1] - self.window].mean()
+    def end(self) -> Curve:
+        return self.curve[self._steps > self._steps[-1] - self.window]
 
 
 #: Some numbers of one run.

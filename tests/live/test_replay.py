@@ -417,3 +417,76 @@ def test_a_samples_own_loss_leaves_out_its_padding_and_a_penalty_on_the_weights(
 
     alone = [cross_entropy(model(x), y).item() for x, y in zip(inputs, targets, strict=True)]
     assert sample_losses(step, (inputs, targets), 3, 1) == pytest.approx(alone)
+
+
+def test_time_steps_are_not_taken_for_samples():
+    model, inputs, targets = torch.nn.Linear(5, 1), torch.randn(4, 4, 5), torch.randn(4, 4, 1)
+
+    def step(time_first):
+        x, y = (each.transpose(0, time_first) for each in (inputs, targets))
+        (model(x) - y).square().mean().backward()
+
+    assert len(sample_losses(lambda: step(0), (inputs, targets), 4, 1)) == 4
+    assert sample_losses(lambda: step(1), (inputs, targets), 4, 1) is None
+
+
+def test_outputs_that_are_written_over_unseen_are_put_back(script, replay, tmp_path):
+    set_up = """
+import os, pyarrow, pyarrow.parquet
+os.makedirs("logs", exist_ok=True)
+def write_history(losses):
+    pyarrow.parquet.write_table(pyarrow.table({"loss": losses}), "logs/history.parquet")
+write_history([])
+log, growing = open("log.csv", "a+"), open("growing.txt", "a")
+log.truncate(0)
+print("begun", file=growing, flush=True)
+"""
+    script(DATA + set_up + RUN + "write_history([0.5]); print(0.5, file=log, flush=True)", "spike", SAVE="incidents")
+    before = {name: (tmp_path / name).read_bytes() for name in ("logs/history.parquet", "log.csv")}
+    status, _, err = replay("spike")
+    assert (status, "put back" in err) == (0, True)
+    assert {name: (tmp_path / name).read_bytes() for name in before} == before
+    assert (tmp_path / "growing.txt").read_text() == "begun\n" * 2
+    assert sorted(path.suffix for path in (er.load().path / "replaced").iterdir()) == [".csv", ".parquet"]
+
+
+def test_the_spike_that_spoilt_the_weights_is_replayed_and_not_its_worse_effect(script, replay):
+    source = """
+import torch
+from ignite.engine import create_supervised_trainer
+torch.manual_seed(0)
+x = torch.randn(800, 4)
+y = x.sum(1, keepdim=True) + torch.randn(800, 1)
+y[500] = 30
+model = torch.nn.Linear(4, 1)
+class Reckless(torch.optim.SGD):
+    def step(self):
+        super().step()
+        if trainer.state.iteration == 63:
+            model.weight.data += 1000
+trainer = create_supervised_trainer(model, Reckless(model.parameters(), 0.05), torch.nn.MSELoss())
+trainer.run(torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 8))
+"""
+    script(source, "x", SAVE="incidents")
+    found = analysis.incidents(er.load()).set_index("iteration")
+    assert found.value[64] > 100 * found.value[63]
+    replayed = as_json(replay("x", "--json"))
+    assert (replayed["iteration"], replayed["samples"][0]["index"]) == (63, 500)
+
+
+def test_a_later_pass_that_differs_is_not_passed_over(script, replay):
+    later_pass = """
+one_step = step
+def step(engine, batch):
+    one_step(engine, batch)
+    model(batch[0]).square().mean().backward()
+"""
+    script(DATA + later_pass + RUN, "spike", SAVE="incidents")
+    status, out, _ = replay("spike")
+    assert (status, "to the bit" in out, "later backward passes differ" in out) == (0, True, True)
+
+
+def test_a_run_without_an_incident_is_not_told_to_save_them(script, replay):
+    script(DATA + RUN.replace("**options), 5)", "**options), 1, epoch_length=10)"), "spike", SAVE="incidents")
+    status, _, err = replay("spike")
+    assert (status, "no step raised, turned non-finite or leapt" in err) == (2, True)

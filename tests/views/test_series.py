@@ -1,5 +1,7 @@
 """Which values belong to one series, and what it is called."""
 
+import statistics
+
 import torch
 from ignite.engine import Engine, Events
 
@@ -171,8 +173,13 @@ def test_a_thinned_output_is_averaged_over_the_same_steps_as_the_loss_and_says_t
         lab.on(Events.ITERATION_COMPLETED)(lambda engine: engine.state.metrics.update(error=-engine.state.iteration))
         lab.fit(1, batches(600))
 
-    lines = {line.split()[0]: line for line in recorded(train, every="auto:256").show().splitlines() if line}
-    assert lines["Output"].endswith("the last 60 average 600; only 112 steps have a value")
+    def shown(every):
+        return {line.split()[0]: line for line in recorded(train, every=every).show().splitlines() if line}
+
+    last = statistics.mean([577, 578, 579, 580, 600])
+    assert f"the first 60 steps average 30.5, the last 60 average {last}; only " in shown("auto:64")["Output"]
+    lines = shown("auto:256")
+    assert lines["Output"].endswith("  only 112 steps have a value")
     assert "have a value" not in lines["Loss"]
     assert "best recorded -600 at iteration 600" in lines["Metric"]
 

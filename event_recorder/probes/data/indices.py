@@ -4,9 +4,14 @@ The indices of every batch, with the batches' means, are a linear system that gi
 memory, and are written only for the few steps that someone will want to look into.
 """
 
+import inspect
+import sys
 from collections import deque
 
+from ignite.metrics import Metric
+
 from event_recorder.identity import ByIdentity, is_a
+from event_recorder.introspect.torch.layers import frames_of
 from event_recorder.introspect.torch.loaders import Delivery, LoaderIterator, Requests
 from event_recorder.introspect.torch.samples import nonfinite_positions
 from event_recorder.probes.hooks import Incident, Probe, register
@@ -20,6 +25,7 @@ from event_recorder.schema import Channel
 _MOST_INDICES = 65_536
 #: An incident on a device is noticed as many steps late as the host has run ahead.
 _REMEMBERED_STEPS = 16
+_METRIC_UPDATE = inspect.unwrap(Metric.iteration_completed).__code__
 
 _requests: ByIdentity[Requests] = ByIdentity()
 
@@ -109,6 +115,15 @@ class Indices(Probe):
     def fetch_failed(self) -> None:
         if self._next is not None and self._next.has_failed:
             self._write("fetch", self.run.iteration, self._next)
+
+    def run_ended(self, outcome: str) -> None:
+        """A metric that raises has as a rule met a bad label. Any other handler's error is not the batch's."""
+        error = sys.exc_info()[1]
+        if outcome != "raised" or error is None or self.current is None:
+            return
+        updates = (frame for frame in frames_of(error) if frame.f_code is _METRIC_UPDATE)
+        if any(frame.f_locals["engine"] is self.run.engine for frame in updates):
+            self._write("error", self.run.iteration, self.current)
 
     def delivery_at(self, iteration: int) -> Delivery | None:
         return dict(self._recent).get(iteration)

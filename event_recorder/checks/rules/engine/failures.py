@@ -6,9 +6,7 @@ import pyarrow.compute as pc
 
 from event_recorder.checks import Evidence, Finding, Row, rule
 from event_recorder.checks.findings import Severity
-from event_recorder.checks.samples import (
-    indices_of_step,
-)
+from event_recorder.checks.samples import indices_of_step
 from event_recorder.text import listing, plural, shorten
 from event_recorder.views.outcome import ended_with_unknown_exception, errors, is_from_collective, is_on_request
 from event_recorder.views.where import where
@@ -16,7 +14,10 @@ from event_recorder.views.where import where
 
 def _account(run: Evidence, error: Row) -> str:
     """The exception, and the layer and the samples that it came from."""
-    text = ": ".join(filter(None, [error.type, shorten(error.message.strip(), 400).rstrip(".")])) + "."
+    lines = error.message.strip().splitlines()
+    if "Original Traceback (most recent call last):" in lines:  # a worker's, whose own error comes last
+        lines = [lines[0], lines[-1]]
+    text = ": ".join(filter(None, [error.type, shorten(" ".join(lines), 400).rstrip(".")])) + "."
     if error.layer:
         text += f" It was raised in the layer {error.layer}, which was given {error.layer_inputs or 'no tensor'}."
     return text + indices_of_step(run, error)
@@ -29,6 +30,8 @@ def exception_ends_the_run(run: Evidence) -> Iterator[Finding]:
     for error in errors(run, "failure"):
         if not is_from_collective(error):
             what = f"{error.engine}'s run" if error.engine else "The program"
+            if error.iteration != error.root_iteration:
+                what += f", in its own iteration {error.iteration},"
             yield Finding.error(error.type, f"{what} ended with {_account(run, error)}", at=error)
     if ended_with_unknown_exception(run):
         hint = "Record the run again with this release, which keeps the exception."

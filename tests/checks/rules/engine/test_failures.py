@@ -3,13 +3,14 @@ from contextlib import suppress
 import pytest
 import torch
 from ignite.engine import Engine, Events
+from ignite.metrics import Loss
 from torch.utils.data import DataLoader
 
 import event_recorder as er
 from event_recorder.checks.rules.engine import failures
 from tests.checks.cases import faulty, healthy, twins
 from tests.checks.lab import Batch, Lab, batches
-from tests.support import TRAINING, recorded
+from tests.support import TRAINING, posix_only, recorded
 
 
 @twins(failures.handler_swallows_exception, subject="Alerts", iteration=5)
@@ -154,3 +155,34 @@ def test_a_long_error_that_a_lambda_swallows_keeps_its_indices():
     engine = Engine(step)
     engine.add_event_handler(Events.EXCEPTION_RAISED, lambda error: None)
     engine.run(DataLoader(range(16), 4))
+
+
+def failure_in(recording):
+    findings = [each for cause in recording.check() for each in (cause, *cause.effects)]
+    return next(finding.message for finding in findings if finding.kind == "run-failed")
+
+
+def test_a_bad_label_in_a_metric_gives_the_evaluators_own_iteration_and_its_batch():
+    def train():
+        samples = [(torch.zeros(2), 7 * (index == 5)) for index in range(8)]
+        evaluator = Engine(lambda engine, batch: batch)
+        Loss(torch.nn.functional.cross_entropy).attach(evaluator, "loss")
+        Lab().each_epoch(lambda: evaluator.run(DataLoader(samples, 2))).fit(1)
+
+    with pytest.raises(IndexError), er.record() as recording:
+        train()
+    message = failure_in(recording)
+    assert message.startswith("evaluator's run, in its own iteration 3, ended with IndexError")
+    assert message.endswith("indices of the loader's data set: 4, 5.")
+
+
+@posix_only
+def test_a_workers_error_is_given_without_its_traceback(script, tmp_path):
+    source = """
+class Truncated(list):
+    def __getitem__(self, index):
+        raise OSError("truncated image")
+trainer.run(torch.utils.data.DataLoader(Truncated([0]), num_workers=1, multiprocessing_context="fork"))
+"""
+    script(TRAINING + source, status=1)
+    assert "in DataLoader worker process 0. OSError: truncated image." in failure_in(er.load(tmp_path / "ignite_debug"))
