@@ -20,7 +20,8 @@ _HARMLESS_BEFORE = frozenset(
     }
 )
 
-_URL_PASSWORD = re.compile(r"(?<=://)(?:([^/\s:@]*):)?[^/\s]+@")
+#: A password may hold slashes, as base64 does, but then it does not begin like a port.
+_URL_PASSWORD = re.compile(r"(?<=://)(?:([^/\s:@]*):(?:[^/\s]+|(?!\d+/)[^\s@]+)|[^/\s]+)@")
 _SCHEME = re.compile(r"\b(Bearer|Basic) +[\w.~+/=-]{6,}|\b(bearer) +(?=\S*\d)[\w.~+/=-]{6,}")
 _KNOWN_PREFIX = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA|wandb_v1_)(?=[\w-]*[A-Z\d])[\w-]{16,}"

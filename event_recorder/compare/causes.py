@@ -10,14 +10,17 @@ from typing import Any, Literal
 
 import pyarrow.compute as pc
 
+from event_recorder.compare.pairing import first_iteration
 from event_recorder.compare.repository import Checkout, differing_files
 from event_recorder.schema import Row
 from event_recorder.text import listing, shorten
+from event_recorder.views.runs import runs_by_key
 from event_recorder.views.settings import Facts, Subject, facts
 from event_recorder.views.tables import Tables
 from event_recorder.views.weights import layout
 
 Kind = Literal["weights", "rng", "optimizer", "scheduler", "code", "command", "environment"]
+_PROGRESS_UNITS: dict[Kind, str] = {"optimizer": "steps", "scheduler": "calls"}
 
 
 @dataclass(frozen=True)
@@ -170,14 +173,15 @@ class _Comparison:
 
     def _differences(self, kind: str) -> list[tuple[Row, Row]]:
         """For each subject that differed when it was last seen before the parting, the snapshots since which it has."""
-        since: dict[str, tuple[Row, Row]] = {}
+        since: dict[tuple[str, int | None], tuple[Row, Row]] = {}
         for ours, theirs in filter(self._is_before, self._pairs):
             if ours["kind"] != kind:
                 continue
+            subject = ours["subject"], ours["subject_id"] if kind == "weights" else None
             if all(ours[column] == theirs[column] for column in ("fingerprint", "progress")):
-                since.pop(ours["subject"], None)
+                since.pop(subject, None)
             else:
-                since.setdefault(ours["subject"], (ours, theirs))
+                since.setdefault(subject, (ours, theirs))
         return list(since.values())
 
     def _was_equal_earlier(self, row: Row) -> bool:
@@ -198,17 +202,26 @@ class _Comparison:
         for ours, theirs in weights:
             was_drawn = has_other_seed and not ours["root_iteration"] and not (ours["loaded"] or theirs["loaded"])
             has_drifted = self._was_equal_earlier(ours) and bool(settings or generators)
+            # An evaluator may have a model of its own, such as an average, under the same name.
+            is_nested = runs_by_key(self.a.tables)[ours["engine_id"], ours["engine_run"]].nested
+            name = f"{ours['engine']}'s {ours['subject']}" if is_nested else ours["subject"]
             if _are_shaped_apart(ours, theirs):
-                yield Cause("weights", f"{ours['subject']} has other shapes")
+                yield Cause("weights", f"{name} has other shapes")
             elif ours["loaded"] != theirs["loaded"] or not (was_drawn or has_drifted):
-                yield Cause("weights", f"{ours['subject']} differs {_since(ours)}{_loading(ours, theirs)}")
-        for kind, unit in (("optimizer", "steps"), ("scheduler", "calls")):
+                yield Cause("weights", f"{name} differs {_since(ours)}{self._loading(ours, theirs)}")
+        for kind, unit in _PROGRESS_UNITS.items():
             for ours, theirs in self._differences(kind):
                 if ours["progress"] != theirs["progress"]:
                     counts = _counts(ours["progress"], theirs["progress"], unit)
-                    yield Cause(ours["kind"], f"{ours['subject']} {counts} {_since(ours)}{_loading(ours, theirs)}")
+                    yield Cause(kind, f"{ours['subject']} {counts} {_since(ours)}{self._loading(ours, theirs)}")
                 elif not (weights or settings or generators):
-                    yield Cause(ours["kind"], f"{ours['subject']} has another history {_since(ours)}")
+                    yield Cause(kind, f"{ours['subject']} has another history {_since(ours)}")
+
+    def _loading(self, ours: Row, theirs: Row) -> str:
+        if bool(ours["loaded"]) != bool(theirs["loaded"]):
+            return f": state was loaded into it in {'A' if ours['loaded'] else 'B'} only"
+        is_resume = any(first_iteration(side.tables) > 1 for side in (self.a, self.b))
+        return ": nothing was loaded into it" if is_resume and not ours["loaded"] else ""
 
     def _matters(self, generator: Row) -> bool:
         """Most scripts leave some generator unseeded and never use it."""
@@ -266,9 +279,3 @@ def _counts(ours: int | None, theirs: int | None, unit: str) -> str:
     if unit == "steps" and not (ours and theirs):
         return f"has no history in {'B' if ours else 'A'}"
     return f"has counted {ours} {unit} in A and {theirs} in B"
-
-
-def _loading(ours: Row, theirs: Row) -> str:
-    if bool(ours["loaded"]) != bool(theirs["loaded"]):
-        return f": state was loaded into it in {'A' if ours['loaded'] else 'B'} only"
-    return ": nothing was loaded into it" if ours["root_iteration"] and not ours["loaded"] else ""

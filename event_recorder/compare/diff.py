@@ -42,6 +42,8 @@ class Difference:
     times: list[dict[str, Any]] = field(default_factory=list)
     #: What already differed where the runs part, without what merely follows from it.
     causes: list[Cause] = field(default_factory=list)
+    #: The outermost engine's, which tells in which evaluation they part.
+    root_iteration: int | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -50,6 +52,8 @@ class Difference:
         lines = ["The runs are identical."]
         if not self.identical:
             place = f" at {self.engine}, iteration {self.iteration}" if self.engine else ""
+            if self.engine and self.root_iteration != self.iteration:
+                place += f" (iteration {self.root_iteration} of the outermost engine)"
             rank = f" on rank {self.rank}" if self.rank else ""
             lines = [f"The runs part{place}{rank}, in the {self.what}: {self.subject}"]
             lines += [f"  A: {self.a}", f"  B: {self.b}"]
@@ -81,7 +85,7 @@ def diff(
     right = _chosen_ranks(other, ranks and ranks[1])
     pairs = [(left[key], right[key]) for key in left if key in right]
     found = [_Comparison(*pair, Tolerance(rtol, atol), ignored).run() for pair in pairs]
-    result = min(found, key=lambda each: (each.identical, each.iteration or 0), default=Difference())
+    result = min(found, key=lambda each: (each.identical, each.root_iteration or 0), default=Difference())
     if left.keys() != right.keys():
         in_a, in_b = _describe_ranks(left), _describe_ranks(right)
         if result.identical:
@@ -276,7 +280,7 @@ def _describe(aspect: Aspect, rows: Pair) -> dict[str, Any]:
         return ", ".join(f"{'value' if name.startswith('after_') else name} {side[name]}" for name in columns)
 
     subject = f"{aspect.what}.{row['path']}".rstrip(".") if aspect.table.name == "tensors" else row[labels[0]]
-    place = {"engine": row["engine"], "iteration": row["iteration"]}
+    place = {name: row[name] for name in ("engine", "iteration", "root_iteration")}
     return {**place, "what": aspect.what, "subject": subject, "a": text(rows[0]), "b": text(rows[1])}
 
 
@@ -291,6 +295,8 @@ def _changed_times(a: Tables, b: Tables) -> list[dict[str, Any]]:
     whole = max(sum(times.total for times in side.values()) for side in (before, after))
     changes = {}
     for call in before.keys() & after.keys():
+        if (before[call].calls == 1) != (after[call].calls == 1):  # only one of the means includes the warm-up
+            continue
         quicker, slower = sorted([before[call].mean, after[call].mean])
         seconds = (slower - quicker) * min(before[call].calls, after[call].calls)
         if slower >= _LEAST_FACTOR * quicker and seconds >= max(_LEAST_SECONDS, _LEAST_SHARE * whole):

@@ -35,10 +35,10 @@ def assert_gradients_finite(recording: Reader) -> None:
     # Statistics are taken when an optimizer steps, and a careful script leaves that step out.
     for process in matcher.processes:
         tables = Tables(process, keeps=False)
+        if tables.first("optimizer_steps", [], pc.field("scale").is_valid()):  # a scaler is meant to do that
+            continue
         broken = tables.first("objectives", [], ~pc.is_finite(pc.field("value")))
-        if not tables.first("optimizer_steps", [], pc.field("scale").is_valid()):  # a scaler lets them overflow
-            broken = broken or tables.first("nonfinite_origins", [], direction="backward")
-        if broken:
+        if broken := broken or tables.first("nonfinite_origins", [], direction="backward"):
             raise failure(
                 "Expected finite gradients.",
                 f"The backward pass at {place(broken)} met a NaN or an infinity, and no optimizer stepped with it.",

@@ -40,8 +40,10 @@ class Curve:
         is_known = np.append(known, -1)[position] == iterations
         return np.where(is_known, np.append(self.values[first], np.nan)[position], np.nan)
 
-    def per_iteration(self, how: Literal["sum", "mean", "first"] = "sum") -> "Curve":
+    def per_iteration(self, how: Literal["sum", "mean", "first", "last"] = "sum") -> "Curve":
         """One entry for each iteration."""
+        if how == "last":
+            return self[np.diff(self.iteration, append=-1) != 0]
         starts = np.flatnonzero(np.diff(self.iteration, prepend=-1))
         if how == "first":
             return self[starts]

@@ -27,6 +27,9 @@ def epoch_metrics(tables: Tables) -> dict[EngineRun, dict[str, Curve]]:
     """By run and name: what it left in `state.metrics` at the end of each epoch, or its caller added to that."""
     is_measured = IN_ENGINE & ~pc.coalesce(pc.field("carried"), pc.scalar(False))
     found = runs.curves_by_run(tables, "metrics", "name", "value", is_measured)
+    for run, curves in found.items():
+        if run.engine_id not in runs.trainers(tables):  # until its `COMPLETED` handlers have run, a value may be stale
+            found[run] = {name: curve.per_iteration("last") for name, curve in curves.items()}
     for run, name, curve in _added_by_callers(tables):
         found.setdefault(run, {}).setdefault(name, curve)
     return found
@@ -54,8 +57,7 @@ def metrics(tables: Tables) -> dict[EngineRun, dict[str, Curve]]:
     found = {run: dict(curves) for run, curves in epoch_metrics(tables).items()}
     for (run, name), changes in _changes(tables).items():
         at_ends = found.setdefault(run, {}).get(name, Curve())
-        is_last_of_iteration = np.diff(changes.iteration, append=-1) != 0
-        between_ends = changes[is_last_of_iteration & ~np.isin(changes.iteration, at_ends.iteration)]
+        between_ends = changes[~np.isin(changes.iteration, at_ends.iteration)].per_iteration("last")
         found[run][name] = joined([at_ends, between_ends])
     return {run: found[run] for run in runs.engine_runs(tables) if run in found}
 

@@ -123,8 +123,15 @@ def engine_runs(tables: Tables) -> list[EngineRun]:
 
 @view
 def trainings(tables: Tables) -> list[EngineRun]:
-    """The runs that called backward, or stepped an optimizer."""
-    return [run for run in engine_runs(tables) if run.backward_calls or run.optimizer_steps]
+    """The runs that called backward or stepped an optimizer, unless they only measured."""
+    found = [run for run in engine_runs(tables) if run.backward_calls or run.optimizer_steps]
+    updating = {run.engine_id for run in found if run.optimizer_steps}
+    if not updating or all(run.engine_id in updating for run in found):
+        return found
+    # An attack, a saliency map or a Fisher estimate takes gradients in eval mode, of what another engine trains.
+    modes = tables.totals("parameters", ["engine_id"], in_train_mode=("training", "sum"))
+    measuring = {row.engine_id for row in modes if row.in_train_mode == 0} - updating
+    return [run for run in found if run.engine_id not in measuring]
 
 
 @view

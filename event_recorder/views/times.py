@@ -167,7 +167,7 @@ class Times:
 
     @classmethod
     def of(cls, seconds: Floats) -> "Times":
-        typical = np.delete(seconds, seconds.argmax()) if len(seconds) >= 3 else seconds
+        typical = np.delete(seconds, seconds.argmax()) if len(seconds) > 1 else seconds
         median, lower_quartile = np.quantile(seconds, [0.5, 0.25]).tolist()
         return cls(len(seconds), float(seconds.sum()), float(typical.mean()), median, lower_quartile)
 

@@ -192,3 +192,24 @@ def test_ranks(job, cli, tmp_path):
         path.unlink()
     found = json.loads(cli("diff", without_rank_0, healthy.path, "--json")[1])
     assert (found["what"], found["a"], found["b"]) == ("ranks", "1 (rank 1)", "2 (rank 0, 1)")
+
+
+def test_a_slow_first_call_is_no_slowdown_in_a_shorter_run(steady_clock):
+    def run(epochs):
+        lab = Lab()
+        lab.each_epoch(lambda: time.sleep(5 if lab.state.epoch == 1 else 1)).fit(epochs)
+
+    whole = recorded(run, 4)
+    assert [whole.diff(recorded(run, epochs)).times for epochs in (1, 2)] == [[], []]
+
+
+def test_an_evaluators_own_model_is_named_with_the_evaluation_in_which_it_differs():
+    def run(shift):
+        lab, model = Lab(), Net()
+        evaluator = Engine(lambda engine, batch: model(batch.x).sum().item())
+        lab.add_event_handler(Events.ITERATION_COMPLETED(once=20), lambda: model.head.bias.data.add_(shift))
+        lab.each_epoch(lambda: evaluator.run(batches(1))).fit(3)
+
+    difference = recorded(run, 0).diff(recorded(run, 1))
+    assert "at evaluator, iteration 1 (iteration 24 of the outermost engine)" in repr(difference)
+    assert list(map(str, difference.causes)) == ["weights: evaluator's model differs after iteration 24"]

@@ -9,6 +9,7 @@ import pytest
 import torch
 from ignite.engine import Engine
 
+import event_recorder as er
 from event_recorder.schema import TABLES
 from tests.support import idle, rows
 
@@ -83,3 +84,25 @@ def test_a_secret_in_an_error_is_masked(recording, text):
 def test_a_secret_in_a_path_is_masked(recording):
     Engine(lambda engine, batch: setattr(engine.state, "folder", Path(f"lr=0.1,api_key={SECRET}"))).run([0])
     assert rows(recording.state_changes, "after_text") == ["lr=0.1,api_key=***"]
+
+
+@pytest.mark.parametrize("size", [4, 8, 30])
+def test_a_small_batch_of_records_gives_away_no_more_than_a_large_one(recording, size):
+    records = [{"ssn": 987650000 + index**2, "x": torch.ones(2)} for index in range(size)]
+    Engine(lambda engine, batch: batch).run([records[1:2] + records[:1] + records[2:]])
+    assert rows(recording.tensors, "path") == ["*.ssn", "*.x"] * 2
+    assert "987650001" not in stored_text(recording)
+
+
+def test_the_file_names_that_key_an_output_are_not_stored(recording):
+    Engine(lambda engine, names: dict.fromkeys(names, 0.5)).run([["scans/Jane Doe.PNG", "scans/John Doe.png"]])
+    assert rows(recording.tensors.query("source == 'output'"), "mean") == [0.5, 0.5]
+    assert "Doe" not in stored_text(recording)
+
+
+@pytest.mark.parametrize("value", [["--lr", "0.1", "--api-key", SECRET], [("lr", "0.1"), ("password", SECRET)]])
+def test_a_secret_that_follows_its_name_in_a_list_is_masked(recording, value):
+    Engine(lambda engine, batch: setattr(engine.state, "options", value)).run([0])
+    er.get_recorder().track_event("options", value)
+    assert "'0.1'" in stored_text(recording)
+    assert SECRET not in stored_text(recording)

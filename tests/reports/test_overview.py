@@ -105,7 +105,7 @@ def test_a_reward_is_not_taken_for_the_loss():
     player.add_event_handler(Events.EPOCH_COMPLETED, lambda: (weight.sum() * player.state.epoch).backward())
     text = recorded(player.run, range(5), 3).show()
     assert re.findall(r"Loss +player: (.*?)  (.*)", re.sub(r":\d+", "", text)) == [
-        ("backward at test_overview.py", "1 -> 3")
+        ("backward at test_overview.py", "1 -> 3  only 3 steps have a value")
     ]
 
 

@@ -191,3 +191,12 @@ def test_an_incident_says_in_which_training_it_was():
         lab.fit(1, batches(scale=float("nan")))
 
     assert "lab, run 2, iteration 1 " in recorded(train).show()
+
+
+def test_a_metric_from_an_evaluators_last_handler_has_one_value_for_each_evaluation():
+    def train():
+        evaluator, data = scorer(), [torch.tensor(0.0)]
+        evaluator.on(Events.COMPLETED)(lambda: evaluator.state.metrics.update(error=-evaluator.state.metrics["score"]))
+        Lab().each_epoch(lambda: data[0].add_(1), lambda: evaluator.run(data)).fit(3)
+
+    assert series_of(recorded(train))["evaluator: error"] == [(12, -1), (24, -2), (36, -3)]

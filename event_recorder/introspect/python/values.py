@@ -38,6 +38,10 @@ _MOST_LOSSES = 8
 #: So few may be the parts of a batch, such as one pair for each task, and keep a path each.
 _FEW_RECORDS = 8
 _SHOWN_ITEMS = 8
+_SAMPLE_FILES = (
+    *(".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".dcm", ".nii", ".gz", ".wav", ".flac", ".mp3"),
+    *(".mp4", ".avi", ".txt", ".csv", ".json", ".pdf", ".pt", ".pth", ".npy", ".npz", ".pkl", ".h5"),
+)
 _INDICES = tuple(map(str, range(MAX_LEAVES + 1)))
 
 
@@ -48,7 +52,7 @@ def children(value: Any, limit: int = MAX_LEAVES) -> list[tuple[str, Any]] | Non
         return list(zip(_INDICES[:limit], value, strict=False))
     items: Iterable[tuple[object, object]]
     if issubclass(kind, dict):
-        items = dict.items(value)
+        items = enumerate(dict.values(value)) if _is_keyed_by_file(value) else dict.items(value)
     elif issubclass(kind, tuple):
         names = field_names(value)
         items = zip(names, tuple.__iter__(value), strict=False) if names else enumerate(tuple.__iter__(value))
@@ -66,6 +70,12 @@ def children(value: Any, limit: int = MAX_LEAVES) -> list[tuple[str, Any]] | Non
     else:
         return None
     return [(key_text(key), item) for key, item in islice(items, limit)]
+
+
+def _is_keyed_by_file(mapping: dict[object, object]) -> bool:
+    """As predictions may be. A sample's file may be named after a person."""
+    key = next(iter(dict.keys(mapping)), None)
+    return type(key) is str and key.lower().endswith(_SAMPLE_FILES)
 
 
 def _holds_array(value: Any) -> bool:
@@ -162,6 +172,16 @@ def _fields_of(records: Sequence[Any]) -> list[tuple[str, Field]] | None:
     ]
 
 
+def _may_be_samples(records: Sequence[Any], may_be_losses: bool) -> bool:
+    """Even a few are if they hold single numbers, such as labels, which a path each would give away."""
+    if not 1 < len(records) <= _FEW_RECORDS:
+        return len(records) > 1
+    if is_array(records[0]) or is_number_list(records[0]):
+        return False
+    numbers = [item for _, item in children(records[0]) or () if _is_one_number(item)]
+    return any(not (may_be_losses and _is_fraction(number)) for number in numbers)
+
+
 def _by_field(records: Sequence[Any]) -> list[tuple[str, Field]] | None:
     if is_number_list(records[0]):  # such as sentences of token ids
         are_alike = all(type(record) is list or type(record) is tuple for record in records)
@@ -197,7 +217,7 @@ def walk(value: object, may_be_losses: bool, by_field: bool) -> tuple[list[tuple
         if kind is Field:
             inner = _fields_of(item.members)
         elif not is_number_list(item, may_be_losses=may_be_losses) and not _is_text_list(item):
-            if by_field and (kind is list or kind is tuple) and len(item) > _FEW_RECORDS:
+            if by_field and (kind is list or kind is tuple) and _may_be_samples(item, may_be_losses):
                 inner = _by_field(item[:MAX_RECORDS])
                 left_out = left_out or len(item) > MAX_RECORDS
             if inner is None:
@@ -253,18 +273,27 @@ def _summary(value: Any, is_data: bool, depth: int) -> str:
     if is_a(value, PurePath) and not is_data:
         return shorten(mask_text(PurePath.__str__(value)), MAX_TEXT)
     items = items_of(value)
-    if is_data and items is not None and is_number_list(items, may_be_losses=depth == 2):
-        return f"{kind.__name__}[{len(items)}]"
+    if is_data and items is not None:
+        are_records = _may_be_samples(items, may_be_losses=True) and bool(children(items[0], 1))
+        if are_records or is_number_list(items, may_be_losses=depth == 2):
+            return f"{kind.__name__}[{len(items)}]"
     inner = children(value, _SHOWN_ITEMS + 1) if depth else None
     if inner is None:
         return f"<{kind.__name__}>"
-    texts = [_keyed_summary(key, item, is_data, depth - 1) for key, item in inner[:_SHOWN_ITEMS]]
+    shown = inner[:_SHOWN_ITEMS] if items is None else _named_by_neighbours(items[:_SHOWN_ITEMS])
+    texts = [_keyed_summary(key, item, is_data, depth - 1) for key, item in shown]
     if items is None:
         texts = [f"{key}: {text}" for (key, _), text in zip(inner, texts, strict=False)]
     if len(inner) > _SHOWN_ITEMS:
         texts.append("...")
     text = ", ".join(texts)
     return shorten(f"{{{text}}}" if items is None else f"[{text}]", MAX_TEXT)
+
+
+def _named_by_neighbours(items: Sequence[object]) -> list[tuple[str, object]]:
+    """In `["--token", x]` and `("password", x)`, the item before a secret is its name."""
+    names = ["", *(item if type(item) is str and "=" not in item and len(item) < 100 else "" for item in items)]
+    return list(zip(names, items, strict=False))
 
 
 def _quoted(text: Any) -> str:
@@ -301,7 +330,7 @@ def _masked(value: object, key: str = "") -> object:
     if isinstance(value, dict):
         return {name: _masked(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_masked(item) for item in value]
+        return [_masked(item, name) for name, item in _named_by_neighbours(value)]
     if isinstance(value, str):
         return MASK if is_secret(key) else mask_text(value)
     return value

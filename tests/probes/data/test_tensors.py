@@ -104,7 +104,7 @@ def test_fields_may_be_nested_ragged_or_text(recording):
 
 
 @pytest.mark.parametrize(
-    "batch", [[{"x": 1}] * 8, [{"x": 1}] * 8 + [{"y": 1}], [{"x": 1}] * 8 + [[1]], [torch.ones(2)] * 9]
+    "batch", [[{"x": torch.ones(2)}] * 8, [{"x": 1}] * 8 + [{"y": 1}], [{"x": 1}] * 8 + [[1]], [torch.ones(2)] * 9]
 )
 def test_few_or_unlike_records_keep_a_path_each(recording, batch):
     Engine(idle).run([batch])

@@ -22,9 +22,8 @@ def _modes(run: Evidence) -> list[Row]:
 def trained_in_eval_mode(run: Evidence) -> Iterator[Finding]:
     """A model with dropout or batch norm is trained in eval mode, as happens after a validation that does not switch
     back. Single layers held in eval mode inside a model in train mode are taken as frozen on purpose."""
-    trained = {
-        (row.engine_id, row.model) for row in run.parameters if row.in_graph and row.optimizer_id in run.optimizers
-    }
+    held = (row for row in run.parameters if row.in_graph and row.optimizer_id in run.optimizers)
+    trained = {(row.engine_id, row.model) for row in held if row.engine_id in run.trainers}
     for row in _modes(run):
         if (row.engine_id, row.model) in trained and not (row.training or row.training_layers or row.acted):
             layers = plural(row.sensitive_layers, _LAYER)

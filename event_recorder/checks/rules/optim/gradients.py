@@ -93,7 +93,7 @@ def iterations_never_reach_a_step(run: Evidence, *, share: float = 0.25, min_ite
         for engine_id, *moment, seq, is_lost in np.column_stack(columns)[buffer.written].tolist():
             own = lost.setdefault(engine_id, {})
             own[tuple(moment)] = own.get(tuple(moment), seq) if is_lost else None
-    for own in lost.values():
+    for own in (own for engine_id, own in lost.items() if engine_id in run.trainers):
         seqs = list(filter(None, own.values()))
         if len(seqs) >= max(min_iterations, share * len(own)) and (row := run.row_at("grad_buffers", min(seqs))):
             message = (

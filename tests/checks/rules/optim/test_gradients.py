@@ -55,6 +55,18 @@ def test_accumulating():
     Trainer().fit()
 
 
+@twins(gradients.iterations_never_reach_a_step, subject="SGD")
+def test_a_second_engine_that_never_steps_measures_in_eval_mode_and_is_broken_in_train_mode(faulty):
+    def take_gradients(engine, batch):
+        lab.net.train(faulty)
+        lab.optimizer.zero_grad()
+        lab.loss(batch).backward()
+
+    lab = Lab(Net(nn.Dropout(0.1)))
+    lab.fit()
+    Engine(take_gradients).run(batches(seed=1))
+
+
 @healthy(gradients.iterations_never_reach_a_step)
 def test_a_gan():
     class Gan(Lab):
