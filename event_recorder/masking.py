@@ -27,6 +27,7 @@ _KNOWN_PREFIX = re.compile(
     r"\b(?:hf_|sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|AKIA|wandb_v1_)(?=[\w-]*[A-Z\d])[\w-]{16,}"
 )
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,100})(?:\\*["']?\s*:\s*|[ \t]*=(?!=)[ \t]*)""")
+_OPTION = re.compile(r"[+~]*[\w.-]+")
 #: In `Authorization: Token x`, the secret is the second word.
 _SCHEME_NAME = re.compile(r"[A-Za-z][\w-]{1,30} +(?=[^\s,;])")
 #: In a traceback's line of source, as in `key = batch[0]`, the value is code.
@@ -45,6 +46,11 @@ def is_secret(name: str) -> bool:
     if not words or not (words[-1] in _ENDINGS or words[-1].endswith("token")):
         return False
     return _HARMLESS_BEFORE.isdisjoint(words[-2:-1])
+
+
+def announces_secret(word: str) -> bool:
+    """Whether a list's next item is a secret. A bare `key` or `pass` is too often just one of its items."""
+    return _OPTION.fullmatch(word) is not None and word.lower() not in _ENDINGS and is_secret(word)
 
 
 def mask_text(text: str) -> str:
@@ -70,7 +76,7 @@ def mask_arguments(arguments: Sequence[str]) -> list[str]:
     hide_next = False
     for position, argument in enumerate(arguments):
         name, equals, _ = argument.partition("=")
-        names_secret = re.fullmatch(r"[+~]*[\w.-]+", name) is not None and is_secret(name)
+        names_secret = _OPTION.fullmatch(name) is not None and is_secret(name)
         if hide_next and not argument.startswith("--"):
             masked.append(MASK)
             hide_next = False

@@ -3,6 +3,7 @@
 import json
 import os
 import tempfile
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from pathlib import Path
 
 from event_recorder.cli.launcher import launch
 from event_recorder.cli.output import print_result
-from event_recorder.errors import RecorderError, SettingError, say
+from event_recorder.errors import RecorderError, SettingError, say, warn
 from event_recorder.recording import Recording, load
 from event_recorder.reports import replay as report
 from event_recorder.storage.backups import Backups, Outputs
@@ -22,8 +23,8 @@ from event_recorder.views.runs import EngineRun, engine_names
 from event_recorder.views.tables import Tables, each_process
 
 _STDERR = 2
-#: A script also writes files shortly before its recording begins, and after it ends.
-_SLACK_NS = 10 * 10**9
+#: A script may write files this long before its recording begins.
+_SET_UP_NS = 60 * 10**9
 #: A spike may be the effect of one that came up to so many steps before.
 _AFTERMATH_STEPS = 8
 
@@ -42,9 +43,8 @@ def run_replay(args: Namespace) -> int:
             f"replaying iteration {saved.iteration} of {saved.engine}, where {incident}. "
             "The script's own set-up runs again, with its savers disarmed"
         )
-        plan = _plan(tables, incident, saved, args.pdb)
-        with _keeping_files(tables, plan, folder):
-            result = _launch(args, plan, folder)
+        with _keeping_files(tables, folder):
+            result = _launch(args, _plan(tables, incident, saved, args.pdb), folder)
         if args.pdb:
             return 0
         processes = each_process(Recording(folder / "replay"))
@@ -84,8 +84,6 @@ def _led_to(cause: Incident, effect: Incident) -> bool:
 
 def _plan(tables: Tables, incident: Incident, saved: SavedIncident, debugs: bool) -> Plan:
     has_namesakes = list(engine_names(tables).values()).count(saved.engine) > 1
-    files = tables.totals("checkpoints", ["folder", "file"])
-    checkpoints = [str(Path(row.folder, row.file)) for row in files if row.folder and row.file]
     return Plan(
         file=str(saved.path.resolve()),
         engine=saved.engine,
@@ -94,7 +92,7 @@ def _plan(tables: Tables, incident: Incident, saved: SavedIncident, debugs: bool
         passes=saved.passes,
         indices=saved.indices,
         is_in_order=bool(saved.indices) and saved.is_in_order,
-        protected=[str(tables.reader.folder.path.resolve()), *checkpoints],
+        protected=[str(tables.reader.folder.path.resolve()), *map(str, _checkpoints(tables))],
         debugs=debugs,
     )
 
@@ -114,20 +112,21 @@ def _callers(tables: Tables, run: EngineRun) -> Iterator[list[str | None]]:
 
 
 @contextmanager
-def _keeping_files(tables: Tables, plan: Plan, scratch: Path) -> Iterator[None]:
-    """While the run is alive, a change to one of its outputs may well be its own."""
-    checkpoint_folders = [Path(path).parent for path in plan.protected[1:]]
-    folders = [] if tables.process.state == "alive" else [Path.cwd(), *checkpoint_folders]
-    (latest,) = tables.totals("events", [], timestamp=("timestamp", "max"))
-    ended = max(tables.manifest.ended_ns, latest.timestamp)
-    outputs = Outputs(folders, range(tables.manifest.started_ns - _SLACK_NS, ended + _SLACK_NS), scratch)
+def _keeping_files(tables: Tables, scratch: Path) -> Iterator[None]:
+    folders = [Path.cwd(), *(path.parent for path in _checkpoints(tables))]
+    outputs = Outputs(folders, tables.manifest.started_ns - _SET_UP_NS, scratch)
     try:
         yield
     finally:
         Backups(scratch).put_back()
-        aside = tables.reader.folder.path / "replaced"
-        if lost := outputs.put_back(aside):
-            say(f"put back {listing(map(str, lost))}, which changed during the replay; the changes are in {aside}")
+        kept = tables.reader.folder.path / "saved" / time.strftime("before_replay_%Y%m%d-%H%M%S")
+        if lost := outputs.keep_what_is_lost(kept):
+            warn(f"{listing(map(str, lost))} changed during the replay. What they held before is in {kept}")
+
+
+def _checkpoints(tables: Tables) -> list[Path]:
+    files = tables.totals("checkpoints", ["folder", "file"])
+    return [Path(row.folder, row.file) for row in files if row.folder and row.file]
 
 
 def _launch(args: Namespace, plan: Plan, folder: Path) -> Result:

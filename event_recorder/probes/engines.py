@@ -43,6 +43,8 @@ class EngineHistory:
     incident_sizes: dict[str, list[float]] = field(default_factory=dict)
     blind_spots: Once = field(default_factory=lambda: Once("blind_spots"))
     metric_objects: Once = field(default_factory=lambda: Once("metric_objects"))
+    #: The metrics that the program sets before its runs, not after them, as its first run has shown.
+    preset_metrics: set[str] | None = None
     #: The metrics that its own runs have left in its state.
     measured: set[MetricMark] = field(default_factory=set)
     #: Witnesses of the outputs' graphs that are still alive, by path.

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,12 +35,11 @@ def learning(tables: Tables) -> dict[str, list[Facts]]:
 
 
 def curves_by_title(tables: Tables) -> dict[str, list[Series]]:
-    norms = [replace(series, name="norm") for series in norm_series(tables)]
     return {
         "Loss": loss_series(tables),
         "Metric": metric_series(tables),
         "Rate": rate_series(tables),
-        "Gradient": norms,
+        "Gradient": norm_series(tables),
     }
 
 

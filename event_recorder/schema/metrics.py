@@ -14,7 +14,7 @@ MAIN = (
         "Number in `state.metrics` at the end of an epoch, or changed by the end of the run",
         (
             Column("name", "text", "Its key; `recall[2]` for one of up to 1,000 values for each class"),
-            Column("carried", "bool", "It was put there between runs, so this run did not measure it"),
+            Column("carried", "bool", "The program added it after an earlier run, so this one did not measure it"),
         ),
         (Column("value", "float", "Its value"),),
         grouped=True,

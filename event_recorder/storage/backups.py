@@ -1,4 +1,4 @@
-"""Files as they were before a replay, which the command puts back."""
+"""Files as they were before a replay."""
 
 import json
 import os
@@ -10,14 +10,14 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from event_recorder.storage.folder import RunFolder
+
 #: A run's outputs are sought among so many files, and copied from the smallest up to so many bytes in all.
 _MOST_FILES, _MOST_BYTES = 20_000, 256 * 10**6
-#: The user may edit these during a replay, as during the run.
-_EDITED_BY_HAND = (".py", ".ipynb", ".sh", ".md", ".yaml", ".yml", ".toml", ".ini", ".cfg")
 
 
 class Backups:
-    """Of the files that the script's processes are seen to be about to change."""
+    """Of the files that the script's processes are seen to be about to change. The command puts them back."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -47,13 +47,16 @@ class Backups:
 
 
 class Outputs:
-    """Copies of the files that a run wrote. Native code and subprocesses can write over them again, unseen."""
+    """Copies of the files that a run may have written. Native code and subprocesses can write over them, unseen.
 
-    def __init__(self, folders: Iterable[Path], written_ns: range, scratch: Path) -> None:
+    They are never put back: another program may be the one that changes them.
+    """
+
+    def __init__(self, folders: Iterable[Path], since_ns: int, scratch: Path) -> None:
         sizes = {}
         for path in islice(_files_in(folders), _MOST_FILES):
             with suppress(OSError):
-                if (status := path.lstat()).st_mtime_ns in written_ns and stat.S_ISREG(status.st_mode):
+                if (status := path.lstat()).st_mtime_ns >= since_ns and stat.S_ISREG(status.st_mode):
                     sizes[path] = status.st_size
         self._copies: dict[Path, Path] = {}
         room = _MOST_BYTES
@@ -62,20 +65,18 @@ class Outputs:
                 with suppress(OSError):
                     self._copies[path] = Path(shutil.copy2(path, scratch / uuid.uuid4().hex))
 
-    def put_back(self, aside: Path) -> list[Path]:
-        """Returns those that had lost something. What they held goes `aside`, as another program may be its author."""
+    def keep_what_is_lost(self, folder: Path) -> list[Path]:
+        """Move the copies of those that have changed, other than by growing, into `folder`. Returns the originals."""
         lost = [path for path, copy in self._copies.items() if not _begins_with(path, copy.read_bytes())]
         for path in lost:
-            if path.exists():
-                aside.mkdir(exist_ok=True)
-                shutil.copy2(path, aside / f"{uuid.uuid4().hex[:8]}-{path.name}")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(self._copies[path], path)
+            kept = folder / path.relative_to(os.path.commonpath([each.parent for each in lost]))
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self._copies[path], kept)
         return lost
 
 
 def _begins_with(path: Path, content: bytes) -> bool:
-    with suppress(FileNotFoundError), path.open("rb") as file:
+    with suppress(OSError), path.open("rb") as file:
         return file.read(len(content)) == content
     return False
 
@@ -85,6 +86,6 @@ def _files_in(folders: Iterable[Path]) -> Iterator[Path]:
     pending = list(dict.fromkeys(folders))
     for folder in islice(pending, _MOST_FILES):
         _, inner, names = next(os.walk(folder), (None, [], []))
-        if not any(name.startswith("manifest-") for name in names):
-            yield from (folder / name for name in names if not name.endswith(_EDITED_BY_HAND))
+        if not RunFolder(folder).process_names():
+            yield from (folder / name for name in names)
             pending += [folder / name for name in inner if not name.startswith((".", "__"))]

@@ -30,12 +30,12 @@ def epoch_metrics(tables: Tables) -> dict[EngineRun, dict[str, Curve]]:
     for run, curves in found.items():
         if run.engine_id not in runs.trainers(tables):  # until its `COMPLETED` handlers have run, a value may be stale
             found[run] = {name: curve.per_iteration("last") for name, curve in curves.items()}
-    for run, name, curve in _added_by_callers(tables):
+    for (run, name), curve in dict(_added_by_callers(tables)).items():
         found.setdefault(run, {}).setdefault(name, curve)
     return found
 
 
-def _added_by_callers(tables: Tables) -> Iterator[tuple[EngineRun, str, Curve]]:
+def _added_by_callers(tables: Tables) -> Iterator[tuple[tuple[EngineRun, str], Curve]]:
     """Such as a perplexity that a handler works out from the loss of the evaluation that it has just run."""
     ended: dict[tuple[int, int | None], list[tuple[int, EngineRun]]] = {}
     for run in runs.engine_runs(tables):
@@ -48,7 +48,7 @@ def _added_by_callers(tables: Tables) -> Iterator[tuple[EngineRun, str, Curve]]:
     for row in tables.rows("state_changes", columns, chosen, target_engine_id={engine for engine, _ in ended}):
         if earlier := [run for seq, run in ended.get((row.target_engine_id, row.root_iteration), ()) if seq < row.seq]:
             point = (row.seq, earlier[-1].last_iteration, row.after_number)
-            yield earlier[-1], row.key.removeprefix("metrics."), Curve(*(np.array([number]) for number in point))
+            yield (earlier[-1], row.key.removeprefix("metrics.")), Curve(*(np.array([number]) for number in point))
 
 
 @view

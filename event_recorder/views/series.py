@@ -10,7 +10,7 @@ import numpy as np
 
 from event_recorder.views import losses, metrics, optimizers, runs
 from event_recorder.views.curves import Curve, Ints, joined
-from event_recorder.views.gradients import gradient_norm
+from event_recorder.views.gradients import clipped_norms, gradient_norm
 from event_recorder.views.incidents import incidents
 from event_recorder.views.runs import EngineRun
 from event_recorder.views.tables import Tables, view
@@ -52,7 +52,7 @@ class Series:
     @property
     def has_gaps(self) -> bool:
         """Whether some of its steps have no value, as under thinning."""
-        return bool(len(self.curve) <= np.ptp(self.curve.iteration))
+        return not self.last_run.nested and bool(len(self.curve) <= np.ptp(self.curve.iteration))
 
     @property
     def _steps(self) -> Ints:
@@ -165,7 +165,8 @@ def output_series(tables: Tables) -> list[Series]:
 
 
 def norm_series(tables: Tables) -> list[Series]:
-    return _of_main_runs(tables, lambda tables, run: {"": gradient_norm(tables, run)})
+    name = "norm after clipping" if len(clipped_norms(tables)) else "norm"
+    return _of_main_runs(tables, lambda tables, run: {name: gradient_norm(tables, run)})
 
 
 def incident_series(tables: Tables) -> list[Series]:

@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from event_recorder.views.curves import joined
-from event_recorder.views.optimizers import group_rates, is_rate_search, optimizer_classes, updates
+from event_recorder.views.optimizers import group_rates, optimizer_classes, updates
 from event_recorder.views.runs import EngineRun
+from event_recorder.views.series import course
 from event_recorder.views.tables import Row, Tables, view
 
 Setting = str | int | float | bool
@@ -58,7 +59,7 @@ def settings(tables: Tables, training: EngineRun | None) -> dict[str, Setting]:
     """What the runs of a sweep may differ in, by name."""
     steps = updates(tables).get(training.key) if training else None
     optimizers = [] if steps is None else np.unique(steps.optimizer_id).tolist()
-    found = ({} if training is None else _of_training(tables, training)) | _of_optimizers(tables, optimizers)
+    found = {} if training is None else _of_training(tables, training) | _of_optimizers(tables, training, optimizers)
     if tables.has("context"):
         for name, value in _of_context(_facts_in(_context_of(tables, optimizers))).items():
             found.setdefault(name, value)
@@ -77,16 +78,19 @@ def _of_training(tables: Tables, training: EngineRun) -> dict[str, Setting]:
     return found
 
 
-def _of_optimizers(tables: Tables, optimizers: list[int]) -> dict[str, Setting]:
-    """Each one's rate is its peak over all the runs that it stepped in, as a warm-up begins near zero."""
+def _of_optimizers(tables: Tables, training: EngineRun, optimizers: list[int]) -> dict[str, Setting]:
+    """Each one's rate is its peak, as a warm-up begins near zero. A loop may drive one training in many runs."""
     if not optimizers:
         return {}
     classes = dict.fromkeys(optimizer_classes(tables)[optimizer_id] for optimizer_id in optimizers)
     found: dict[str, Setting] = {"optimizer": "+".join(classes)}
+
+    def names(run: EngineRun) -> tuple[str, str]:
+        return run.engine, course(tables).label(run)
+
     for position, optimizer_id in enumerate(optimizers):
         by_run = group_rates(tables).get((optimizer_id, 0), {})
-        trained = [rates for run, rates in by_run.items() if not is_rate_search(tables, run)]
-        if rates := joined(trained or by_run.values()):
+        if rates := joined(own for run, own in by_run.items() if names(run) == names(training)):
             found[_prefix_of(position) + "lr"] = float(rates.values.max())
     return found
 

@@ -99,14 +99,15 @@ def settings_of(train):
     return compare([recorded(train), other], check=False).iloc[0]
 
 
-def test_the_rate_is_the_peak_of_a_training_that_a_loop_drives():
+@pytest.mark.parametrize(("runs", "peak"), [(8, 0.04), (2, 0.02)], ids=["a loop", "two stages"])
+def test_the_rate_is_the_peak_of_the_last_training(runs, peak):
     def train():
         lab = Lab(lr=0.04)
-        for _ in range(3):
+        for _ in range(runs):
             lab.fit(1)
             lab.optimizer.param_groups[0]["lr"] /= 2
 
-    assert settings_of(train).lr == 0.04
+    assert settings_of(train).lr == peak
 
 
 def test_the_settings_are_those_of_the_last_trainings_optimizers():

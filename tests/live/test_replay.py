@@ -430,7 +430,7 @@ def test_time_steps_are_not_taken_for_samples():
     assert sample_losses(lambda: step(1), (inputs, targets), 4, 1) is None
 
 
-def test_outputs_that_are_written_over_unseen_are_put_back(script, replay, tmp_path):
+def test_outputs_that_are_written_over_unseen_are_kept_as_they_were(script, replay, tmp_path):
     set_up = """
 import os, pyarrow, pyarrow.parquet
 os.makedirs("logs", exist_ok=True)
@@ -444,10 +444,19 @@ print("begun", file=growing, flush=True)
     script(DATA + set_up + RUN + "write_history([0.5]); print(0.5, file=log, flush=True)", "spike", SAVE="incidents")
     before = {name: (tmp_path / name).read_bytes() for name in ("logs/history.parquet", "log.csv")}
     status, _, err = replay("spike")
-    assert (status, "put back" in err) == (0, True)
-    assert {name: (tmp_path / name).read_bytes() for name in before} == before
+    assert (status, "changed during the replay" in err) == (0, True)
+    (kept,) = er.load().path.glob("saved/before_replay_*")
+    files = (path for path in kept.rglob("*") if path.is_file())
+    assert {path.relative_to(kept).as_posix(): path.read_bytes() for path in files} == before
     assert (tmp_path / "growing.txt").read_text() == "begun\n" * 2
-    assert sorted(path.suffix for path in (er.load().path / "replaced").iterdir()) == [".csv", ".parquet"]
+
+
+def test_what_another_program_writes_during_a_replay_stays(script, replay, tmp_path):
+    other_job = "import os; os.system('echo $$ > other.txt')\n"
+    script(DATA + other_job + RUN, "spike", SAVE="incidents")
+    before = (tmp_path / "other.txt").read_text()
+    assert replay("spike")[0] == 0
+    assert (tmp_path / "other.txt").read_text() != before
 
 
 def test_the_spike_that_spoilt_the_weights_is_replayed_and_not_its_worse_effect(script, replay):

@@ -106,3 +106,14 @@ def test_a_secret_that_follows_its_name_in_a_list_is_masked(recording, value):
     er.get_recorder().track_event("options", value)
     assert "'0.1'" in stored_text(recording)
     assert SECRET not in stored_text(recording)
+
+
+def test_what_merely_resembles_samples_or_secrets_is_stored_as_it_is(recording):
+    def step(engine, batch):
+        engine.state.targets = ["query", "key", "value"]
+        return {"loss.txt": 1.0, "loss.img": 2.0, "parts": ({"n": 1}, {"n": 2}, {"n": 3})}
+
+    Engine(step).run([[[torch.ones(1, 2), torch.ones(1)]] * 3])
+    batch = ["0.0", "0.1", "1.0", "1.1", "2.0", "2.1"]
+    assert rows(recording.tensors, "path") == [*batch, "loss.txt", "loss.img", "parts.0.n", "parts.1.n", "parts.2.n"]
+    assert "['query', 'key', 'value']" in rows(recording.state_changes, "after_text")

@@ -10,6 +10,8 @@ from ignite.handlers import Checkpoint
 
 import event_recorder as er
 from event_recorder.reports.overview import summarise
+from event_recorder.views.series import norm_series
+from event_recorder.views.tables import each_process
 from tests.support import needs_cpu_scaler, recorded, run_steps
 from tests.workloads import adapter, gan
 
@@ -156,4 +158,6 @@ def test_clipping_is_told_of_with_the_norm_before_it():
         torch.nn.utils.clip_grad_norm_([weight], 1.0)
         optimizer.step()
 
-    assert "2 steps clipped, from norms up to 7;" in recorded(Engine(step).run, [0.5, 7.0, 3.0]).show()
+    recording = recorded(Engine(step).run, [0.5, 7.0, 3.0])
+    assert "2 steps clipped, from norms up to 7;" in recording.show()
+    assert [series.name for series in norm_series(*each_process(recording))] == ["norm after clipping"]

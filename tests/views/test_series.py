@@ -131,12 +131,15 @@ def test_a_metric_that_a_handler_adds_after_an_evaluation_belongs_to_that_evalua
             metrics = evaluator.run(val_loader).metrics
             metrics["double"] = 2 * metrics["score"]
 
-        lab.each_epoch(validate).fit(3)
+        def correct():
+            evaluator.state.metrics["double"] += 0.5
+
+        lab.each_epoch(validate, correct).fit(3)
         evaluator.run(test_loader)
 
     assert series_of(recorded(train)) == {
         "evaluator on val_loader: score": [(12, 1), (24, 2), (36, 3)],
-        "evaluator on val_loader: double": [(12, 2), (24, 4), (36, 6)],
+        "evaluator on val_loader: double": [(12, 2.5), (24, 4.5), (36, 6.5)],
         "evaluator on test_loader: score": [(36, 9)],
     }
 
@@ -200,3 +203,22 @@ def test_a_metric_from_an_evaluators_last_handler_has_one_value_for_each_evaluat
         Lab().each_epoch(lambda: data[0].add_(1), lambda: evaluator.run(data)).fit(3)
 
     assert series_of(recorded(train))["evaluator: error"] == [(12, -1), (24, -2), (36, -3)]
+
+
+def test_a_counter_that_is_set_before_each_run_is_that_runs():
+    def train():
+        evaluator, data = Engine(lambda engine, batch: None), [torch.ones(1)]
+        Lab().each_epoch(lambda: evaluator.state.metrics.update(failures=0), lambda: evaluator.run(data)).fit(2)
+
+    assert series_of(recorded(train)) == {"evaluator: failures": [(12, 0), (24, 0)]}
+
+
+def test_a_nested_training_has_no_gaps():
+    def train():
+        collector = Engine(lambda engine, batch: None)
+        collector.add_event_handler(Events.ITERATION_COMPLETED(every=50), lambda: Lab().fit(1))
+        collector.run(range(250))
+
+    (tables,) = each_process(recorded(train))
+    (loss,) = loss_series(tables)
+    assert (loss.has_gaps, len(loss.end)) == (False, 6)

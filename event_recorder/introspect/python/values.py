@@ -25,7 +25,7 @@ from event_recorder.introspect.torch.tensors import (
     shape_of,
     unobserved,
 )
-from event_recorder.masking import MASK, is_secret, mask_text
+from event_recorder.masking import MASK, announces_secret, is_secret, mask_text
 from event_recorder.text import shorten
 
 MAX_DEPTH = 6
@@ -74,8 +74,8 @@ def children(value: Any, limit: int = MAX_LEAVES) -> list[tuple[str, Any]] | Non
 
 def _is_keyed_by_file(mapping: dict[object, object]) -> bool:
     """As predictions may be. A sample's file may be named after a person."""
-    key = next(iter(dict.keys(mapping)), None)
-    return type(key) is str and key.lower().endswith(_SAMPLE_FILES)
+    keys = islice(dict.keys(mapping), _FEW_RECORDS)
+    return all(type(key) is str and key.lower().endswith(_SAMPLE_FILES) for key in keys)
 
 
 def _holds_array(value: Any) -> bool:
@@ -173,13 +173,13 @@ def _fields_of(records: Sequence[Any]) -> list[tuple[str, Field]] | None:
 
 
 def _may_be_samples(records: Sequence[Any], may_be_losses: bool) -> bool:
-    """Even a few are if they hold single numbers, such as labels, which a path each would give away."""
-    if not 1 < len(records) <= _FEW_RECORDS:
-        return len(records) > 1
-    if is_array(records[0]) or is_number_list(records[0]):
+    """Even a short list may be, if its records hold bare numbers. A path each would give those labels away."""
+    if len(records) > _FEW_RECORDS:
+        return True
+    if type(records) is not list or len(records) <= 2 or is_array(records[0]) or is_number_list(records[0]):
         return False
-    numbers = [item for _, item in children(records[0]) or () if _is_one_number(item)]
-    return any(not (may_be_losses and _is_fraction(number)) for number in numbers)
+    items = (item for _, item in children(records[0]) or () if not (is_array(item) and shape_of(item)))
+    return any(_is_one_number(item) and not (may_be_losses and _is_fraction(item)) for item in items)
 
 
 def _by_field(records: Sequence[Any]) -> list[tuple[str, Field]] | None:
@@ -292,7 +292,7 @@ def _summary(value: Any, is_data: bool, depth: int) -> str:
 
 def _named_by_neighbours(items: Sequence[object]) -> list[tuple[str, object]]:
     """In `["--token", x]` and `("password", x)`, the item before a secret is its name."""
-    names = ["", *(item if type(item) is str and "=" not in item and len(item) < 100 else "" for item in items)]
+    names = ["", *(item if type(item) is str and announces_secret(item) else "" for item in items)]
     return list(zip(names, items, strict=False))
 
 

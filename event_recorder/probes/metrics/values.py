@@ -44,7 +44,10 @@ class Metrics(Probe):
         self._carried: set[MetricMark] = set()
 
     def run_started(self) -> None:
-        self._carried = self._marks() - self.run.history.measured
+        history = self.run.history
+        if history.preset_metrics is None:
+            history.preset_metrics = {str(key) for key, _ in self._items()}
+        self._carried = {mark for mark in self._marks() - history.measured if mark[0] not in history.preset_metrics}
 
     def run_ended(self, outcome: str) -> None:
         self.run.history.measured = self._marks() - self._carried
