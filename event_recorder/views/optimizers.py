@@ -105,11 +105,11 @@ def is_rate_search(tables: Tables, training: EngineRun | None) -> bool:
     if training is None or training.key not in updates(tables):
         return False
     own = updates(tables)[training.key]
-    rates = own.lr
-    if len(rates) < 5 or not 0 < 10 * rates[0] <= rates[-1] < np.inf:
+    rates = own.lr[1:]  # Ignite's finder takes its first step at the optimizer's own rate, whatever `start_lr` is
+    if len(rates) < 4 or not 0 < 10 * rates[0] <= rates[-1] < np.inf:
         return False
     rises = np.diff(rates)
-    keeps_rising = (rises >= 0).all() and (rises[1:] > 0).mean() > 0.9  # Ignite's finder repeats its first rate
+    keeps_rising = (rises >= 0).all() and (rises > 0).mean() > 0.9
     # A warm-up also only rises. But it does so by equal amounts, and what follows it goes on at its last rate.
     is_geometric = rates[len(rates) // 2] < rates[-1] / 5
     following = next((other for other in updates(tables).values() if other.seq[0] > own.seq[-1]), None)

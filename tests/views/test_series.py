@@ -4,6 +4,7 @@ import statistics
 
 import torch
 from ignite.engine import Engine, Events
+from ignite.handlers import FastaiLRFinder
 
 from event_recorder import analysis
 from event_recorder.views.series import loss_series, metric_series
@@ -222,3 +223,13 @@ def test_a_nested_training_has_no_gaps():
     (tables,) = each_process(recorded(train))
     (loss,) = loss_series(tables)
     assert (loss.has_gaps, len(loss.end)) == (False, 6)
+
+
+def test_a_rate_search_that_starts_below_the_optimizers_rate_is_known():
+    def train():
+        lab = Lab()
+        with FastaiLRFinder().attach(lab, {"net": lab.net, "optimizer": lab.optimizer}, **options) as search:
+            search.run(batches())
+
+    options = {"start_lr": 1e-5, "end_lr": 0.1, "output_transform": lambda output: output["loss"]}
+    assert list(series_of(recorded(train), loss_series)) == ["lab: loss, learning-rate search"]

@@ -61,6 +61,10 @@ def _silent(run: Evidence) -> list[Row]:
     for row in silent:
         row.filtered = filtered.get((row.target_engine_id, row.event, row.handler_id), 0)
         row.runs = runs[row.target_engine_id]
+    # Its moment may have come before a resume.
+    first_runs = {one.engine_id: one for one in reversed(run.engine_runs)}
+    resumed = {engine_id for engine_id, one in first_runs.items() if one.first_iteration > 1}
+    silent = [row for row in silent if not (row.target_engine_id in resumed and row.filter_kind in ("once", "before"))]
     return [row for row in silent if row.event in _REGULAR + _FIRST]
 
 

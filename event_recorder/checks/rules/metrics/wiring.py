@@ -35,7 +35,8 @@ def metrics_are_identical(run: Evidence) -> Iterator[Finding]:
         values = run.metrics.get((row.engine_id, row.name), Curve()).values
         # Two accuracies may well be perfect, but two other numbers are not equal by chance.
         if (values != values.round(4)).any():
-            key = (row.engine_id, row.metric, row.location or row.metric_id, values.tobytes())
+            line = row.metric != "MetricsLambda" and row.location  # F1 and Dice are two formulas for one number
+            key = (row.engine_id, row.metric, line or row.metric_id, values.tobytes())
             alike.setdefault(key, {})[row.name] = row
     for twins in alike.values():
         first, *others = twins.values()

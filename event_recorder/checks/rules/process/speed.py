@@ -83,7 +83,8 @@ def _slow_handlers(run: Evidence, share: float, min_seconds: float, min_seconds_
             continue
         calls = run.arrays("handlers", _TIMES, engine_id=engine_id, event=event, handler_id=handler_id, status="ran")
         median_s = float(np.median(_own_seconds(run, engine_id, calls))) if len(calls.seq) else 0.0
-        trains = run.first("backward_calls", [], parent_seq=calls.seq[:100].tolist()) is not None
+        first_calls = calls.seq[:100].tolist()
+        trains = any(run.first(table, [], parent_seq=first_calls) for table in ("backward_calls", "optimizer_steps"))
         if median_s >= min_seconds_each and not trains:
             yield Row(**vars(cost), median_s=median_s, wall_s=wall, share=cost.self_s / wall)
 

@@ -134,3 +134,15 @@ def test_a_saver_waits_for_an_evaluators_tenth_iteration():
     saver = Checkpoint({"net": lab.net}, lambda *_: None, n_saved=None)
     lab.validator.add_event_handler(Events.ITERATION_COMPLETED(once=10), saver)
     lab.each_epoch(lab.validate).fit()
+
+
+@twins(handlers.handler_misses_its_moment, subject="thaw")
+def test_a_moment_that_came_before_the_resume(faulty):
+    def thaw():
+        pass
+
+    lab = Lab()
+    lab.add_event_handler(Events.EPOCH_STARTED(once=9 if faulty else 2), thaw)
+    if not faulty:
+        lab.load_state_dict({"iteration": 36, "epoch_length": 12, "max_epochs": 6})
+    lab.fit(6)

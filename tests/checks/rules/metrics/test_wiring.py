@@ -111,3 +111,12 @@ def test_an_accuracy_gets_scores_for_classes(faulty, by_hand):
     with contextlib.suppress(ValueError), er.record() as recording:
         evaluator.run([0])
     return recording
+
+
+@healthy(wiring.metrics_are_identical)
+def test_two_formulas_for_one_number_on_one_line():
+    lab = with_outputs(half=0.5)
+    loss, half = Average(lambda out: out["loss"]), Average(lambda out: out["half"])
+    for name, metric in {"whole": loss * 1, "doubled": half * 2}.items():
+        metric.attach(lab, name)
+    lab.fit(2)

@@ -69,3 +69,16 @@ def test_a_list_that_each_step_goes_through_and_a_machine_that_gets_busy(faulty)
 def test_batches_that_grow_by_design():
     growing = [Batch(b.x.repeat(1 + n // 8, 1), b.y.repeat(1 + n // 8, 1)) for n, b in enumerate(batches(144))]
     Sleeping(lambda step: step / 20_000).fit(1, growing)
+
+
+@healthy(speed.iteration_handler_takes_the_time)
+def test_a_handler_that_steps_the_optimizer():
+    def update():
+        time.sleep(0.06)
+        lab.optimizer.step()
+        lab.optimizer.zero_grad()
+
+    lab = Lab()
+    lab.update = lambda loss: loss.backward()
+    lab.add_event_handler(Events.ITERATION_COMPLETED, update)
+    lab.fit(2)
