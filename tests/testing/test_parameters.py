@@ -87,6 +87,6 @@ def test_gradients_are_not_finite_just_because_their_step_was_left_out(recording
     trainer = Engine(careful_step)
     trainer.run([1.0] * 5)
     recording.assert_gradients_finite()
-    trainer.run([1.0, 1.0, broken, 1.0], epoch_length=4)
+    trainer.run([1.0, 1.0, broken, 1.0, 1.0])
     with pytest.raises(AssertionError, match="backward pass at epoch 1, iteration 3 of trainer met a NaN"):
         recording.assert_gradients_finite()

@@ -8,7 +8,6 @@ import ast
 import builtins
 import enum
 import functools
-import inspect
 import types
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -20,7 +19,7 @@ from ignite.engine.engine import Engine
 from event_recorder.identity import is_a
 from event_recorder.interrupts import tolerating
 from event_recorder.introspect.python.frames import in_package, is_users, location_text
-from event_recorder.introspect.python.objects import attributes, closure_of
+from event_recorder.introspect.python.objects import ABSENT, attributes, class_attribute, closure_of
 from event_recorder.introspect.python.source import syntax_of
 from event_recorder.schema import ITERATION_EVENTS, event_name
 
@@ -104,7 +103,7 @@ class _Walk:
             if callee is getattr:
                 return value
             return self.use(value, kind="read" if callee is hasattr else "write")
-        method = inspect.getattr_static(type(callee), "__call__", None)
+        method = class_attribute(type(callee), "__call__")
         if type(method) is types.FunctionType and not is_a(callee, type):
             return self.call(method, [callee, *args], kwargs)
         return self.use(callee, *args, *kwargs.values())
@@ -242,7 +241,10 @@ class _Walk:
                 return _Path(owner)
             if callable(getattr(Engine, name, None)):
                 return _Member(owner, name)
-        value = inspect.getattr_static(owner, name, _UNKNOWN)
+        # `inspect.getattr_static` would swallow a signal handler's `TypeError`.
+        value = attributes(owner).get(name, class_attribute(owner if is_a(owner, type) else type(owner), name))
+        if value is ABSENT:
+            return _UNKNOWN
         if type(value) is staticmethod:
             return value.__func__
         is_method = type(value) is types.FunctionType and name not in attributes(owner) and not is_a(owner, type)
