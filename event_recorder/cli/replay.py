@@ -20,7 +20,7 @@ from event_recorder.storage.saved import Plan, Result, SavedIncident
 from event_recorder.text import listing
 from event_recorder.views.incidents import Incident, incidents, saving_command
 from event_recorder.views.runs import EngineRun, engine_names
-from event_recorder.views.tables import Tables, each_process
+from event_recorder.views.tables import Tables, each_process, view
 
 _STDERR = 2
 #: A script may write files this long before its recording begins.
@@ -124,6 +124,7 @@ def _keeping_files(tables: Tables, scratch: Path) -> Iterator[None]:
             warn(f"{listing(map(str, lost))} changed during the replay. What they held before is in {kept}")
 
 
+@view
 def _checkpoints(tables: Tables) -> list[Path]:
     files = tables.totals("checkpoints", ["folder", "file"])
     return [Path(row.folder, row.file) for row in files if row.folder and row.file]

@@ -55,9 +55,11 @@ class _Terms(TorchFunctionMode):
                 self.shares = self._shares_in(root)
                 raise _Reached
         result = function(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and result.shape[:2] == (self._size, self._size):
+        if not isinstance(result, torch.Tensor):
+            return result
+        if result.shape[:2] == (self._size, self._size):
             self._has_swapped_axes |= result.layout is torch.strided and result.stride(0) < result.stride(1)
-        if not isinstance(result, torch.Tensor) or result.grad_fn is None:
+        if result.grad_fn is None:
             return result
         operands = [tensor for _, tensor in tensors_in((args, kwargs))]
         if all(isinstance(each, torch.nn.Parameter) or self._of_parameters.get(each) for each in operands):

@@ -68,8 +68,9 @@ class Outputs:
     def keep_what_is_lost(self, folder: Path) -> list[Path]:
         """Move the copies of those that have changed, other than by growing, into `folder`. Returns the originals."""
         lost = [path for path, copy in self._copies.items() if not _begins_with(path, copy.read_bytes())]
+        top = os.path.commonpath([path.parent for path in lost]) if lost else ""
         for path in lost:
-            kept = folder / path.relative_to(os.path.commonpath([each.parent for each in lost]))
+            kept = folder / path.relative_to(top)
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(self._copies[path], kept)
         return lost

@@ -46,6 +46,7 @@ def gradient_norm(tables: Tables, run: EngineRun) -> Curve:
     return squares.with_values(np.sqrt(squares.values))
 
 
+@view
 def clipped_norms(tables: Tables) -> Floats:
     """The total norm before clipping, of each step that was clipped. All other norms are taken after it."""
     was_clipped = (pc.field("group") == 0) & (pc.field("norm_before_clip") > pc.field("max_norm"))
